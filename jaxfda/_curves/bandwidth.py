@@ -1,0 +1,174 @@
+"""Choose a smoothing bandwidth by leave-one-out cross-validation."""
+
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float
+
+from .._numerics.arrays import (
+    compiled,
+    eagerly,
+    is_concrete,
+    namespace,
+    pad,
+    padded_length,
+    to_jax,
+    view,
+)
+from .._numerics.checks import flagged, warn
+from .._numerics.chunks import map_rows
+from .._numerics.linear import ratio
+from .._numerics.ordering import median
+from .._numerics.tuning import Tuned, scan_then_minimise, trimmed
+from .batch import as_bandwidth, as_method, check_bandwidth, held_out_errors
+from .curves import Curves, as_curves
+from .local_polynomial import Method
+from .sampling import Sampling
+
+# Wider windows than this, in readings on each side, are not searched: their cost is quadratic.
+_WIDEST = 2**14
+
+
+def loo_error(
+    curves: Curves,
+    bandwidth: Any,
+    *,
+    kernel: str = "epanechnikov",
+    degree: int = 1,
+    leave_out: int = 0,
+) -> Float[Array, ""]:
+    """The mean squared error of predicting each reading from the rest of its curve.
+
+    Readings that share a time are left out together, so duplicated rows cannot favour a tiny
+    bandwidth. The result is differentiable in the bandwidth and the values.
+
+    Args:
+        curves: The noisy curves.
+        bandwidth: As in `smooth`.
+        kernel: As in `smooth`.
+        degree: As in `smooth`.
+        leave_out: Also leave out this many readings on each side, when the noise is correlated.
+
+    Examples:
+        >>> round(float(fda.loo_error(fda.Curves.from_grid([0.0, 1.0, 0.0]), bandwidth=5)), 3)
+        3.0
+    """
+    curves, method = as_curves(curves), as_method(kernel, degree, leave_out)
+    bandwidth = as_bandwidth(bandwidth, curves)
+    squares, tally = held_out_errors(curves.values, curves.sampling, bandwidth, method=method)
+    check_bandwidth(tally, curves, bandwidth, method, None)
+    if is_concrete(tally):
+        _check_enough(np.asarray(tally.fitted) > 0, curves, method, "left out of the error")
+    with eagerly(squares):
+        squares, count = view(squares), view(tally.fitted).sum(dtype=float)
+        failed = tally.hopeless() | (count == 0) | namespace(squares).isnan(view(bandwidth)).any()
+        return to_jax(namespace(squares).where(failed, np.nan, squares.sum() / count))
+
+
+def select_bandwidth(
+    curves: Curves,
+    *,
+    per_curve: bool = False,
+    kernel: str = "epanechnikov",
+    degree: int = 1,
+    leave_out: int = 0,
+) -> Tuned:
+    """The bandwidth with the least `loo_error`.
+
+    A coarse scan, from about the readings' spacing up to the curves' span, guards against local
+    minima; gradient descent then refines its best point. An optimum at either end of that range
+    sets `.at_edge`, with a warning that says what it suggests.
+
+    Args:
+        curves: The noisy curves.
+        per_curve: Choose one bandwidth for each curve, not one for all.
+        kernel: As in `smooth`.
+        degree: As in `smooth`.
+        leave_out: As in `loo_error`.
+
+    Examples:
+        >>> times = np.linspace(0, 1, 200)
+        >>> noise = np.random.default_rng(0).normal(0, 0.3, (20, 200))
+        >>> tuned = fda.select_bandwidth(fda.Curves.from_grid(np.sin(6 * times) + noise, times))
+        >>> round(float(tuned.value), 1)
+        0.1
+    """
+    curves, method = as_curves(curves), as_method(kernel, degree, leave_out)
+    values, sampling = curves.values, curves.sampling
+    if not is_concrete(values):
+        values = jax.lax.stop_gradient(values)
+    if is_concrete(sampling):
+        enough = jax.tree.map(np.asarray, sampling).distinct().sum(1) > degree + 1 + leave_out
+        _check_enough(
+            np.broadcast_to(enough, len(curves)),
+            curves,
+            method,
+            "given no bandwidth" if per_curve else None,
+        )
+    length = padded_length(values, 1)
+    values, sampling = pad(values, length, np.nan, axis=1), sampling.padded(length)
+    if per_curve:
+        tuned, lowest = map_rows(_select_alone, (values, sampling), cost=16 * length, method=method)
+    else:
+        # Padded curves are all NaN, and so count for nothing.
+        count = padded_length(values, 0) if len(values) >= 16 else len(values)
+        sampling = jax.tree.map(lambda leaf: pad(leaf, count) if len(leaf) > 1 else leaf, sampling)
+        tuned, lowest = _select(pad(values, count, np.nan), sampling, method=method)
+    if is_concrete(tuned):
+        _explain_edges(tuned, np.asarray(lowest), curves if per_curve else None)
+    return trimmed(tuned)
+
+
+@compiled
+def _select(values: Array, sampling: Sampling, *, method: Method) -> tuple[Tuned, Array]:
+    """The search, and whether it ended at the low end of its range."""
+    real = jnp.isfinite(values).any(1) & (sampling.spacing > 0)
+    spacing, span = (
+        median(jnp.broadcast_to(x, real.shape), real) for x in (sampling.spacing, sampling.span)
+    )
+    # Narrower windows than `least` all hold the same readings of a regular grid, or too few.
+    readings = (method.leave_out or 0) + method.degree // 2 + 1
+    relative = 5**-0.5 / method.kernel.deviation if not method.kernel.compact else 1.0
+    least, plateau = (relative * spacing * (readings + extra) for extra in (0.5, 1.001))
+    most = jnp.maximum(relative * jnp.minimum(span, _WIDEST * spacing), 2 * least)
+
+    def loss(bandwidth: Array) -> Array:
+        squares, tally = held_out_errors(values, sampling, bandwidth, method=method)
+        return ratio(squares.sum(), tally.fitted.sum(dtype=float), jnp.nan)
+
+    tuned = scan_then_minimise(loss, least, most, patience_from=16)
+    lowest = tuned.value <= (plateau if method.kernel.compact else 1.001 * least)
+    return eqx.tree_at(lambda t: t.at_edge, tuned, tuned.at_edge | lowest), lowest
+
+
+def _select_alone(row: tuple[Array, Sampling], *, method: Method) -> tuple[Tuned, Array]:
+    return _select(*jax.tree.map(lambda leaf: leaf[None], row), method=method)
+
+
+def _check_enough(enough: np.ndarray, curves: Curves, method: Method, fate: str | None) -> None:
+    need = f"readings at {method.degree + 2 + (method.leave_out or 0)} distinct times or more"
+    if not enough.any():
+        raise ValueError(f"Cross-validation needs a curve with {need}, and `curves` has none.")
+    if fate and not enough.all():
+        warn(f"Cross-validation needs {need}; {fate}: {curves.labels.name(flagged(~enough))}.")
+
+
+def _explain_edges(tuned: Tuned, lowest: np.ndarray, curves: Curves | None) -> None:
+    meanings = {
+        "smallest bandwidth in its range. The noise may be correlated (try `leave_out`), or smoothing unneeded": lowest,
+        "largest bandwidth in its range. The data show no more shape than one polynomial": np.asarray(
+            tuned.at_edge
+        )
+        & ~lowest,
+    }
+    notes = [
+        f"{'Cross-validation' if curves is None else f'For {curves.labels.name(flagged(edge))}, cross-validation'} "
+        f"chose a bandwidth at the edge: the {meaning}."
+        for meaning, edge in meanings.items()
+        if edge.any()
+    ]
+    if notes:
+        warn(" ".join(notes))

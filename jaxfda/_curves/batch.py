@@ -1,0 +1,268 @@
+"""Run the local polynomial fit over a batch of curves, sharing its weights where times allow."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, Int, PyTree
+
+from .._numerics.arrays import (
+    AnyArray,
+    eagerly,
+    is_concrete,
+    pad,
+    padded_length,
+    shortcut,
+    staged,
+    to_jax,
+    trim,
+    view,
+)
+from .._numerics.checks import as_count, as_positive, one_or_each
+from .._numerics.chunks import map_chunks, map_rows
+from .._numerics.kernels import as_kernel
+from .._numerics.monotone import Bounds, clip
+from .._numerics.ordering import shifted
+from .._numerics.precise import Precise
+from .curves import Curves
+from .local_polynomial import Method, fit, too_narrow
+from .sampling import Sampling, first_row, rows_agree
+from .times import as_duration
+from .windows import Windows, locate
+
+# A bandwidth that serves fewer windows than this, without widening, is a mistake.
+_LEAST_SERVED = 0.1
+_LEAST_SHARING = 4
+
+
+class Grid(NamedTuple):
+    """Ordered times at which to fit, with their median spacing."""
+
+    times: Precise
+    spacing: Float[Array, " #n"]
+
+    @staticmethod
+    def at(times: AnyArray) -> "Grid":
+        xp = np if is_concrete(times) else jnp
+        times = xp.sort(xp.asarray(jax.lax.stop_gradient(times) if xp is jnp else times))
+        spacing = xp.median(xp.diff(times)) if len(times) > 1 else np.nan
+        return Grid(Precise.of(times[None]).placed(), to_jax(xp.asarray([spacing], float)))
+
+
+class Tally(NamedTuple):
+    """For each curve, how many times were fitted, and how many of those without widening."""
+
+    fitted: Int[Array, " n"]
+    served: Int[Array, " n"]
+
+    def hopeless(self) -> AnyArray:
+        return view(self.served).sum(dtype=float) < _LEAST_SERVED * view(self.fitted).sum(
+            dtype=float
+        )
+
+
+class _Rows(NamedTuple):
+    values: Float[Array, "n N"]
+    sampling: Sampling
+    bandwidth: Float[Array, " #n"]
+    grid: Grid | None
+
+
+def as_method(kernel: str, degree: int, leave_out: int | None = None) -> Method:
+    leave_out = None if leave_out is None else as_count(leave_out, "leave_out")
+    return Method(as_kernel(kernel), as_count(degree, "degree", 0, 3), leave_out)
+
+
+def as_bandwidth(bandwidth: Any, curves: Curves) -> Float[Array, "*n"]:
+    array = as_positive(as_duration(bandwidth, "bandwidth", curves.time_unit), "bandwidth")
+    one_or_each(array, len(curves), "bandwidth")
+    return to_jax(array)
+
+
+def equally_spaced(sampling: Sampling, count: int) -> Grid:
+    """`count` times from each curve's first reading to its last."""
+    xp = np if is_concrete(sampling) else jnp
+    present = xp.asarray(sampling.present)
+    ends = xp.argmax(present, 1), present.shape[1] - 1 - xp.argmax(present[:, ::-1], 1)
+    times = sampling.times.map(xp.asarray)
+    first, last = (
+        times.map(lambda part, end=end: xp.take_along_axis(part, end[:, None], 1)) for end in ends
+    )
+    if xp is np:
+        grid = Precise.of(np.linspace(first.value[:, 0], last.value[:, 0], count, axis=1))
+    else:
+        # Counting from the nearer end makes both ends exact.
+        share, span = np.linspace(0, 1, count)[None], last - first
+        halves = (first + share * span).parts, (last + (share - 1) * span).parts
+        grid = Precise(tuple(jnp.where(share < 0.5, a, b) for a, b in zip(*halves, strict=True)))
+    return Grid(grid.placed(), to_jax((last - first)[:, 0] / (count - 1)))
+
+
+@staged
+def smooth_batch(
+    values: Array,
+    sampling: Sampling,
+    bandwidth: Array,
+    grid: Grid | None,
+    bounds: Bounds,
+    *,
+    method: Method,
+) -> tuple[Array, Sampling, Tally]:
+    """Fitted values, and how they are sampled."""
+    length = (sampling if grid is None else grid).times.shape[1]
+    fitted, stretch, tally = _over_curves(
+        _smooth, values, sampling, bandwidth, grid, bounds, method
+    )
+    fitted = trim(fitted, length, axis=1)
+    if not is_concrete(tally):
+        fitted = jnp.where(tally.hopeless(), jnp.nan, fitted)
+    if grid is not None:
+        rows = grid.times.map(lambda part: pad(part, stretch.shape[1], np.nan, axis=1)), stretch
+        *readings, span = map_rows(_sample_grid, rows, cost=length)
+        readings = (trim(x, length, axis=1) for x in readings)
+        sampling = Sampling(grid.times, *readings, grid.spacing, span, sampling.margins)
+    return fitted, sampling, tally
+
+
+@staged
+def held_out_errors(
+    values: Array, sampling: Sampling, bandwidth: Array, *, method: Method
+) -> tuple[Array, Tally]:
+    """Each curve's sum of squared leave-out residuals."""
+    squares, _, tally = _over_curves(
+        _squared_error, values, sampling, bandwidth, None, None, method
+    )
+    return squares, tally
+
+
+def check_bandwidth(
+    tally: Tally, curves: Curves, bandwidth: Array, method: Method, grid: Grid | None
+) -> None:
+    if not is_concrete(tally) or not tally.hopeless():
+        return
+    with eagerly(tally):
+        windows = map_rows(
+            _locate, (curves.sampling, grid), cost=curves.values.shape[1], method=method
+        )
+    needed = np.asarray(windows.needed)[np.asarray(windows.wanted)]
+    least = np.quantile(needed, _LEAST_SERVED, method="higher") / method.kernel.core
+    unit = curves.time_unit or "units of time"
+    raise ValueError(
+        f"`bandwidth` {np.max(np.asarray(bandwidth)):.3g} is too small: nearly every window holds fewer than the "
+        f"{method.degree + 1} distinct times that a fit needs. The smallest usable one is about "
+        f"{1.01 * least:.3g}, in the curves' {unit}."
+    )
+
+
+def _locate(row: tuple[Sampling, Grid | None], *, method: Method) -> Windows:
+    sampling, grid = row
+    return locate(sampling, None if grid is None else grid.times, method.degree, method.leave_out)
+
+
+def _over_curves(
+    finish: Callable,
+    values: Array,
+    sampling: Sampling,
+    bandwidth: Array,
+    grid: Grid | None,
+    bounds: Bounds,
+    method: Method,
+) -> tuple[Array, Any, Tally]:
+    count, length = len(values), padded_length(values, 1)
+    if grid is not None:
+        targets = (
+            padded_length(grid.times.parts[0], 1) if is_concrete(values) else grid.times.shape[1]
+        )
+        grid = grid._replace(times=grid.times.map(lambda part: pad(part, targets, np.nan, axis=1)))
+    rows = _Rows(
+        pad(values, length, np.nan, axis=1),
+        sampling.padded(length),
+        view(bandwidth).reshape(-1),
+        grid,
+    )
+    cost = length + (0 if grid is None else grid.times.shape[1])
+    options = {"finish": finish, "method": method}
+
+    def together() -> PyTree:
+        common = first_row(rows._replace(values=None))
+        windows = map_rows(_locate, (common.sampling, common.grid), cost=cost, method=method)
+        result, tally = map_chunks(
+            _sharing_weights, rows.values, common, windows, bounds, cost=cost // 4, **options
+        )
+        return result, None if grid is None else _stretches(jax.tree.map(view, windows)), tally
+
+    def apart() -> PyTree:
+        return map_rows(_alone, rows, bounds, cost=4 * cost, **options)
+
+    if count < _LEAST_SHARING or len(rows.bandwidth) > 1 or sampling.times.shape[0] > 1:
+        return apart()
+    return shortcut(
+        rows_agree((sampling.present, sampling.starts, sampling.margins, grid)),
+        together,
+        apart,
+        count,
+    )
+
+
+def _sharing_weights(
+    values: Array, common: _Rows, windows: Windows, bounds: Bounds, **options: Any
+) -> PyTree:
+    common, windows = jax.tree.map(lambda leaf: leaf[0], (common, windows))
+    return _fit_rows(common._replace(values=values), windows, bounds, **options)
+
+
+def _alone(row: _Rows, bounds: Bounds, *, finish: Callable, method: Method) -> PyTree:
+    windows = _locate((row.sampling, row.grid), method=method)
+    fitted = _fit_rows(
+        row._replace(values=row.values[None]), windows, bounds, finish=finish, method=method
+    )
+    result, tally = jax.tree.map(lambda leaf: leaf[0], fitted)
+    return result, None if row.grid is None else _stretches(windows), tally
+
+
+def _fit_rows(
+    rows: _Rows, windows: Windows, bounds: Bounds, *, finish: Callable, method: Method
+) -> PyTree:
+    # Measuring from each curve's minimum removes any offset, and keeps a flat baseline exact.
+    floor = jnp.min(
+        jnp.where(rows.sampling.present, jax.lax.stop_gradient(rows.values), jnp.inf),
+        1,
+        keepdims=True,
+    )
+    sound = jnp.isfinite(floor) & (rows.bandwidth > 0)
+    heights = jnp.where(rows.sampling.present & sound, rows.values - floor, 0)
+    fitted = fit(
+        heights, rows.sampling, windows, jnp.where(rows.bandwidth > 0, rows.bandwidth, 1), method
+    )
+    served = windows.wanted & ~too_narrow(windows, rows.bandwidth, method.kernel)
+    tally = Tally(
+        *(jnp.where(sound[:, 0], jnp.sum(x, dtype=jnp.int32), 0) for x in (windows.wanted, served))
+    )
+    return finish(fitted, heights, floor, windows.wanted & sound, bounds), tally
+
+
+def _smooth(fitted: Array, heights: Array, floor: Array, wanted: Array, bounds: Bounds) -> Array:
+    return jnp.where(wanted, clip(fitted + floor, bounds), jnp.nan)
+
+
+def _squared_error(
+    fitted: Array, heights: Array, floor: Array, wanted: Array, bounds: Bounds
+) -> Array:
+    return jnp.sum(jnp.where(wanted, fitted - heights, 0) ** 2, 1)
+
+
+def _stretches(windows: Windows) -> AnyArray:
+    """Each target's stretch, counted from 1, or 0 if it is unobserved."""
+    return windows.stretch * windows.wanted
+
+
+def _sample_grid(row: tuple[Precise, Array]) -> tuple[Array, ...]:
+    """A fit on a grid inherits its gaps from the readings, whatever the grid's own spacing."""
+    times, stretch = row
+    present = stretch > 0
+    starts = present & (stretch != shifted(stretch, 1, 0))
+    lead = jnp.where(present & ~starts, times - times.map(lambda part: shifted(part, 1, 0)), 0)
+    span = times[len(present) - 1 - jnp.argmax(present[::-1])] - times[jnp.argmax(present)]
+    return present, starts, lead, span

@@ -1,0 +1,227 @@
+"""A batch of curves."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import equinox as eqx
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float
+
+from .._numerics.arrays import AnyArray, is_concrete, take_rows, to_jax
+from .._numerics.checks import as_numbers, flagged
+from .._numerics.labels import Labels
+from .readings import from_arrays, pack
+from .sampling import Sampling
+from .tables import long_frame, read_long_table
+from .times import as_times, as_unit
+
+
+class Curves(eqx.Module):
+    """n curves, each a series of readings in time order.
+
+    Build them with `from_grid`, `from_lists` or `from_frame`, which all follow these rules:
+
+    - NaN is an absent reading, and infinity is an error.
+    - Times may be unsorted or repeated. A repeat adds no duration: the curve jumps there.
+    - Datetimes and ISO 8601 text become days since 1970 in UTC, or the `time_unit` given: weeks,
+      days, hours, minutes or seconds.
+    - A stretch between readings longer than `max_gap` is unobserved, and counts neither above
+      nor below any level. The default is 20 times the largest of the curve's median spacing and
+      the medians of the five spacings on either side. `max_gap=inf` bridges every gap.
+
+    Index with a slice, mask or array of positions to select curves.
+
+    Attributes:
+        values: The readings, `(n, N)`. Shorter curves end in NaN.
+        bandwidth: The bandwidth that `smooth` used, or None.
+        time_unit: The unit of `times`, where it is known.
+    """
+
+    values: Float[Array, "n N"]
+    sampling: Sampling
+    labels: Labels = eqx.field(static=True)
+    on_grid: bool = eqx.field(static=True)
+    time_unit: str | None = eqx.field(static=True, default=None)
+    bandwidth: Float[Array, "*n"] | None = None
+
+    @staticmethod
+    def from_grid(
+        values: Any,
+        times: Any = None,
+        *,
+        ids: Any = None,
+        max_gap: Any = None,
+        time_unit: str | None = None,
+    ) -> "Curves":
+        """Curves from the rows of an array.
+
+        Args:
+            values: `(n, N)`, or `(N,)` for one curve.
+            times: `(N,)` for all curves or `(n, N)`; by default 0, 1, 2, …
+            ids: A unique label for each curve; by default 0, 1, 2, …
+            max_gap: The longest stretch to draw across: a number or `timedelta`, or one for each curve.
+            time_unit: The unit for datetimes and timedeltas.
+
+        Examples:
+            >>> fda.Curves.from_grid([[1, 2, 3], [4, float("nan"), 6]], [0.0, 0.5, 1.0])
+            Curves(2 curves of up to 3 readings, times 0 to 1)
+        """
+        array = as_numbers(values, "values")
+        if array.ndim not in (1, 2) or array.size == 0:
+            raise ValueError(f"`values` must have shape (n, N) or (N,), not {array.shape}.")
+        array = array if array.ndim == 2 else array[None]
+        count, length = array.shape
+        clock, unit = as_times(
+            np.arange(length) if times is None else times, "times", as_unit(time_unit)
+        )
+        if clock.shape not in ((length,), (count, length)):
+            raise ValueError(
+                f"`times` must have shape {(length,)} or {array.shape} to match `values`, not "
+                f"{clock.shape}. Each row of `values` is one curve."
+            )
+        labels = Labels.of(ids, count)
+        readings = from_arrays(array, clock.reshape(-1, length), max_gap, unit, labels)
+        return Curves(*readings, labels, clock.ndim == 1, unit)
+
+    @staticmethod
+    def from_lists(
+        values: Sequence[Any],
+        times: Sequence[Any],
+        *,
+        ids: Any = None,
+        max_gap: Any = None,
+        time_unit: str | None = None,
+    ) -> "Curves":
+        """Curves from one sequence of values, and one of times, for each. The keywords are `from_grid`'s.
+
+        Examples:
+            >>> fda.Curves.from_lists([[5, 7], [1, 2, 4]], [[0, 1], [3, 1, 2]], ids=["a", "b"]).values.tolist()
+            [[5.0, 7.0, nan], [2.0, 4.0, 1.0]]
+        """
+        if len(values) != len(times) or len(values) == 0:
+            raise ValueError(
+                "`values` and `times` must each hold one sequence for every curve, "
+                f"but hold {len(values)} and {len(times)}."
+            )
+        labels, unit = Labels.of(ids, len(values)), as_unit(time_unit)
+        rows = [as_numbers(row, "values") for row in values]
+        read = [as_times(row, "times", unit) for row in times]
+        clocks = [clock for clock, _ in read]
+        if len(
+            odd := flagged(
+                np.array(
+                    [a.ndim != 1 or a.shape != b.shape for a, b in zip(rows, clocks, strict=True)]
+                )
+            )
+        ):
+            raise ValueError(
+                f"`values` and `times` must be sequences of equal length for {labels.name(odd)}; "
+                f"the first has shapes {rows[odd[0]].shape} and {clocks[odd[0]].shape}."
+            )
+        units = {found for clock, found in read if len(clock)} or {unit}
+        if len(units) > 1:
+            raise TypeError(
+                "`times` mixes datetimes with plain numbers. Use one kind for all curves."
+            )
+        unit = units.pop()
+        lengths = np.array([len(row) for row in rows])
+        packed = (pack(_joined(x), lengths) for x in (rows, clocks))
+        return Curves(*from_arrays(*packed, max_gap, unit, labels), labels, False, unit)
+
+    @staticmethod
+    def from_frame(
+        frame: Any,
+        *,
+        id: str | Sequence[str],
+        time: str,
+        value: str,
+        max_gap: Any = None,
+        time_unit: str | None = None,
+    ) -> "Curves":
+        """Curves, sorted by id, from a long pandas or Polars table with a row for each reading.
+
+        The order of rows never matters, and blank rows are skipped. A regression on these curves
+        pairs a table of covariates with them by the `id` column.
+
+        Args:
+            frame: The table.
+            id: The column that says which curve a row belongs to, or several such columns.
+            time: The column of times.
+            value: The column of readings.
+            max_gap: As in `from_grid`.
+            time_unit: As in `from_grid`.
+
+        Examples:
+            >>> import pandas as pd
+            >>> table = pd.DataFrame({"who": ["b", "a", "b", "a"], "hour": [1, 0, 0, 1], "pulse": [80, 60, 70, 65]})
+            >>> curves = fda.Curves.from_frame(table, id="who", time="hour", value="pulse")
+            >>> curves.ids.tolist(), curves.values.tolist()
+            (['a', 'b'], [[60.0, 65.0], [70.0, 80.0]])
+        """
+        values, times, labels, unit = read_long_table(frame, id, time, value, as_unit(time_unit))
+        return Curves(
+            *from_arrays(values, times, max_gap, unit, labels, (value, time)), labels, False, unit
+        )
+
+    @property
+    def times(self) -> AnyArray:
+        """`(N,)` for curves made on one grid, otherwise `(n, N)`; NumPy float64 unless traced."""
+        times = self.sampling.times.value
+        if self.on_grid:
+            return times[0]
+        return (np if is_concrete(times) else jnp).broadcast_to(times, self.values.shape)
+
+    @property
+    def ids(self) -> np.ndarray:
+        """A unique label for each curve."""
+        return self.labels.ids
+
+    def to_frame(self, *, backend: str = "pandas") -> Any:
+        """A long table of id, `time` and `value`, for `"pandas"` or `"polars"`."""
+        present = ~np.isnan(np.asarray(self.values))
+        times = np.broadcast_to(self.times, present.shape)
+        columns = {"time": times[present], "value": np.asarray(self.values)[present]}
+        return long_frame(self.labels, np.nonzero(present)[0], columns, backend)
+
+    def with_values(self, values: Any) -> "Curves":
+        """Other readings at the same times, such as `curves.with_values(jnp.log1p(curves.values))`.
+
+        Absent readings stay absent. A curve that gains a NaN has only NaN results.
+        """
+        array = as_numbers(values, "values")
+        if array.shape != self.values.shape:
+            raise ValueError(f"`values` must have shape {self.values.shape}, not {array.shape}.")
+        array = jnp.where(self.sampling.present & jnp.isfinite(array), to_jax(array), jnp.nan)
+        return Curves(array, self.sampling, self.labels, self.on_grid, self.time_unit)
+
+    def __len__(self) -> int:
+        return len(self.labels)
+
+    def __getitem__(self, index: Any) -> "Curves":
+        rows, labels = self.labels.select(index)
+        values, sampling = take_rows((self.values, self.sampling), rows, len(self))
+        each = self.bandwidth is not None and self.bandwidth.ndim > 0
+        bandwidth = take_rows(self.bandwidth, rows, len(self)) if each else self.bandwidth
+        return Curves(values, sampling, labels, self.on_grid, self.time_unit, bandwidth)
+
+    def __repr__(self) -> str:
+        size = f"{len(self):,} curve{'s' * (len(self) > 1)} of up to {self.values.shape[-1]:,} readings"
+        if not is_concrete(self.sampling) or np.isnan(times := self.sampling.times.value).all():
+            return f"Curves({size})"
+        unit = f" {self.time_unit}" if self.time_unit else ""
+        return f"Curves({size}, times {np.nanmin(times):.10g} to {np.nanmax(times):.10g}{unit})"
+
+
+def as_curves(curves: Any, name: str = "curves") -> Curves:
+    if not isinstance(curves, Curves):
+        raise TypeError(
+            f"`{name}` must be `Curves`, not {type(curves).__name__}. "
+            "Use `Curves.from_grid`, `from_lists` or `from_frame`."
+        )
+    return curves
+
+
+def _joined(rows: list[AnyArray]) -> AnyArray:
+    filled = [row for row in rows if len(row)] or rows
+    return (np if is_concrete(filled) else jnp).concatenate(filled)

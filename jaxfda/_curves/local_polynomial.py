@@ -1,0 +1,139 @@
+"""Exact local polynomial regression that visits only the readings inside each window.
+
+Targets are cut into tiles, and all tiles step through their own readings together, a block at a
+time. A first pass sums the kernel's moments, and a second applies the weights that they imply.
+Curves that share their times share those weights, and the second pass is then a matrix product.
+"""
+
+import functools
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float
+
+from .._numerics.arrays import epsilon, pad
+from .._numerics.dynamic import differentiable, dynamic_sum, transposable_sum
+from .._numerics.kernels import Kernel
+from .._numerics.linear import contract, solve_normal
+from .._numerics.ordering import at, bisect
+from .sampling import Sampling
+from .windows import Windows
+
+# A reading must be this far inside a window to count, or its weight would be mostly rounding.
+_INSIDE = 1 - 1e-4
+
+
+class Method(NamedTuple):
+    kernel: Kernel
+    degree: int
+    leave_out: int | None = None
+
+
+def too_narrow(windows: Windows, bandwidth: Array, kernel: Kernel) -> Bool[Array, " G"]:
+    return windows.needed >= _INSIDE * kernel.core * bandwidth
+
+
+def fit(
+    values: Float[Array, "rows N"],
+    sampling: Sampling,
+    windows: Windows,
+    bandwidth: Float[Array, ""],
+    method: Method,
+) -> Float[Array, "rows G"]:
+    """Fit rows of finite values that share one curve's sampling. Unwanted targets get zero."""
+    constants = jax.lax.stop_gradient((sampling, windows))
+    return differentiable(functools.partial(_fit, method=method))(bandwidth, values, constants)
+
+
+def _fit(
+    bandwidth: Array,
+    values: Array,
+    constants: tuple[Sampling, Windows],
+    transposable: bool,
+    *,
+    method: Method,
+) -> Array:
+    sampling, windows = constants
+    kernel, degree = method.kernel, method.degree
+    rows, length = values.shape
+    count = len(windows.wanted)
+    # Matrix products want large tiles; a lone curve wants small ones, which waste fewer pairs.
+    tile, block = (16, 16) if rows == 1 else (64, 128)
+    total = count + -count % tile
+    windows = windows._replace(wanted=pad(windows.wanted, total, False))
+    windows = jax.tree.map(lambda x: pad(x, total).reshape(-1, tile), windows)
+    width = jnp.where(
+        too_narrow(windows, bandwidth, kernel), windows.widened / kernel.core, bandwidth
+    )
+    first, stop = _readings_in_reach(sampling, windows, kernel.reach * width)
+    steps = -(-jnp.max(stop - first) // block)
+    # Powers are taken about the nearest reading, which has the most weight, so sums do not cancel.
+    unit = jnp.minimum(jax.lax.stop_gradient(width), jnp.where(sampling.span > 0, sampling.span, 1))
+
+    def blocks(array: Array, step: Array) -> Array:
+        array = pad(array, length + block, 0, axis=-1)
+        return jax.vmap(lambda start: jax.lax.dynamic_slice_in_dim(array, start, block, -1))(
+            first + step * block
+        )
+
+    def pairs(step: Array) -> tuple[Array, Array]:
+        """Kernel weights and scaled times, `(tiles, tile, block)`."""
+        usable = blocks(sampling.present, step)[:, None] & windows.wanted[..., None]
+        if windows.skipped is not None:
+            index = (first + step * block)[:, None, None] + jnp.arange(block, dtype=jnp.int32)
+            usable &= (index < windows.skipped[0][..., None]) | (
+                index >= windows.skipped[1][..., None]
+            )
+        elapsed = (
+            sampling.times.map(lambda part: blocks(part, step))[:, None] - windows.centre[..., None]
+        )
+        distance = (elapsed - windows.offset[..., None]) * (1 / width)[..., None]
+        usable &= jnp.abs(distance) < kernel.reach
+        return jnp.where(usable, kernel.profile(distance), 0), jnp.where(usable, elapsed, 0) * (
+            1 / unit
+        )[..., None]
+
+    def moments(step: Array) -> list[Array]:
+        weight, time = pairs(step)
+        return [jnp.sum(weight * time**power, -1) for power in range(2 * degree + 1)]
+
+    sums = dynamic_sum(moments, steps)
+    powers = range(degree + 1)
+    coefficients, _ = solve_normal(
+        [[sums[i + j] for j in powers] for i in powers],
+        [(windows.offset / unit) ** i for i in powers],
+    )
+
+    def weighted(step: Array, values: Array) -> Array:
+        weight, time = pairs(step)
+        weight *= sum(coefficients[i][..., None] * time**i for i in powers)
+        if rows == 1:
+            return jnp.sum(weight * blocks(values, step), -1)[:, None]
+        return contract("trs,tgs->trg", blocks(values, step), weight)
+
+    if transposable:
+        fitted = transposable_sum(weighted, steps, values)
+    else:
+        fitted = dynamic_sum(lambda step: weighted(step, values), steps)
+    return fitted.swapaxes(0, 1).reshape(rows, total)[:, :count]
+
+
+def _readings_in_reach(sampling: Sampling, windows: Windows, reach: Array) -> tuple[Array, Array]:
+    """The range of readings that each tile of targets can see."""
+    tiles = jnp.arange(len(reach))
+    anchor = windows.centre[tiles, jnp.argmax(windows.wanted, -1)]
+    target = (windows.centre - anchor[:, None]) + windows.offset
+    reach = jax.lax.stop_gradient(reach) + 4 * epsilon() * jnp.abs(target)
+    ends = jnp.stack(
+        [
+            jnp.min(jnp.where(windows.wanted, target - reach, jnp.inf), -1),
+            jnp.max(jnp.where(windows.wanted, target + reach, -jnp.inf), -1),
+        ]
+    )
+
+    def before(index: Array) -> Array:
+        return sampling.times.map(lambda part: at(part, index)) - anchor[None] <= ends
+
+    first, stop = bisect(before, len(sampling.present), ends.shape)
+    return first, stop

@@ -1,0 +1,125 @@
+"""Read and write long pandas and Polars tables."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import narwhals as nw
+import numpy as np
+
+from .._numerics.checks import as_numbers, blanks_as_missing, flagged, is_table, listing
+from .._numerics.labels import Labels, factorise
+from .readings import pack
+from .times import as_times
+
+
+def as_table(frame: Any, name: str, index_names: Sequence[str] = ()) -> nw.DataFrame:
+    """Any eager dataframe. Levels of a pandas index that are in `index_names` become columns."""
+    if not is_table(frame):
+        raise TypeError(
+            f"`{name}` must be a pandas or Polars dataframe, not {type(frame).__name__}."
+        )
+    if repeated := [x for x in dict.fromkeys(frame.columns) if list(frame.columns).count(x) > 1]:
+        raise ValueError(f"`{name}` has {listing(repeated, 'column')} twice. Rename or drop one.")
+    if nw.dependencies.is_pandas_dataframe(frame):
+        levels = [x for x in frame.index.names if x in index_names and x not in frame.columns]
+        frame = frame.reset_index(levels) if levels else frame
+    return nw.from_native(frame, eager_only=True)
+
+
+def column(table: nw.DataFrame, name: str) -> np.ndarray:
+    """A column as a NumPy array: numbers, UTC datetimes, or objects with blank text as None."""
+    if name not in table.columns:
+        raise ValueError(f"The table has no column {name!r}. Its columns are {table.columns}.")
+    series = table.get_column(name)
+    if isinstance(series.dtype, nw.Datetime) and series.dtype.time_zone:
+        series = series.dt.convert_time_zone("UTC").dt.replace_time_zone(None)
+    array = series.to_numpy()
+    if array.dtype.kind not in "OUT":
+        return array
+    import pandas as pd
+
+    # Text is mostly repeats, so each distinct entry is tidied once. Missing ones have code −1.
+    codes, distinct = pd.factorize(array)
+    return np.append(blanks_as_missing(distinct).to_numpy(), None)[codes]  # pyright: ignore
+
+
+def is_blank(array: np.ndarray) -> np.ndarray:
+    return np.equal(array, None) if array.dtype == object else array != array  # pyright: ignore
+
+
+def read_ids(keys: list[np.ndarray], columns: tuple[str, ...]) -> tuple[np.ndarray, np.ndarray]:
+    """Each row's code, and the sorted ids that the codes stand for: tuples, for several columns."""
+    coded = [
+        factorise(_whole_if_possible(key), len(key), name)
+        for key, name in zip(keys, columns, strict=True)
+    ]
+    if len(coded) == 1:
+        return coded[0]
+    joint = np.ravel_multi_index([codes for codes, _ in coded], [len(ids) for _, ids in coded])
+    _, first, codes = np.unique(joint, return_index=True, return_inverse=True)
+    ids = zip(*(ids[codes[first]].tolist() for codes, ids in coded), strict=True)
+    return codes, np.fromiter(ids, object, len(first))
+
+
+def _whole_if_possible(ids: np.ndarray) -> np.ndarray:
+    """A blank row turns a column of integer ids into floats; turn them back."""
+    if ids.dtype.kind == "f" and (np.abs(ids) < 2**53).all() and (ids == np.round(ids)).all():
+        return ids.astype(np.int64)
+    return ids
+
+
+def read_long_table(
+    frame: Any, id: str | Sequence[str], time: str, value: str, unit: str | None
+) -> tuple[np.ndarray, np.ndarray, Labels, str | None]:
+    """Values and times with a row for each id, the ids, and the unit of time."""
+    columns = tuple(id) if isinstance(id, list | tuple) else (id,)
+    table = as_table(frame, "frame", (*columns, time))  # pyright: ignore
+    keys = [column(table, name) for name in columns]  # pyright: ignore
+    values = as_numbers(column(table, value), value)
+    times, unit = as_times(column(table, time), time, unit)
+
+    has_value = ~np.isnan(values)
+    named = np.ones(len(values), bool)
+    for name, key in zip(columns, keys, strict=True):
+        if len(rows := flagged(is_blank(key) & has_value)):
+            raise ValueError(
+                f"Column {name!r} is blank in {listing(rows, 'row')} (counted from 0), where "
+                f"{value!r} has a reading. Fill it in, or drop those rows."
+            )
+        named &= ~is_blank(key)
+    if not named.any():
+        raise ValueError("`frame` has no readings.")
+    codes, ids = read_ids([key[named] for key in keys], columns)  # pyright: ignore
+
+    # Readings at one time go in order of value, so that the order of rows cannot matter.
+    kept = has_value[named]
+    codes, values, times = codes[kept], values[named][kept], times[named][kept]
+    tidy = ((np.diff(codes) > 0) | ((np.diff(codes) == 0) & (np.diff(times) > 0))).all()
+    order = slice(None) if tidy else np.lexsort((values, times, codes))
+    lengths = np.bincount(codes, minlength=len(ids))
+    return pack(values[order], lengths), pack(times[order], lengths), Labels(ids, columns), unit  # pyright: ignore
+
+
+def long_frame(
+    labels: Labels, rows: np.ndarray, columns: dict[str, np.ndarray], backend: str
+) -> Any:
+    """A table of the ids at `rows`, under their own column names, followed by `columns`."""
+    if backend not in ("pandas", "polars"):
+        raise ValueError(f"`backend` must be 'pandas' or 'polars', not {backend!r}.")
+    names = labels.columns or ("id",)
+    keys = list(zip(*labels.ids, strict=True)) if len(names) > 1 else [labels.ids]
+    if clash := [name for name in names if name in columns]:
+        raise ValueError(
+            f"The id {listing(clash, 'column')} would clash with a column of results. Rename it."
+        )
+    ids = {name: np.array(list(key))[rows] for name, key in zip(names, keys, strict=True)}
+    return nw.from_dict(ids | columns, backend=backend).to_native()
+
+
+def id_column(labels: Labels, name: str) -> np.ndarray:
+    """One of the columns that the ids were read from."""
+    if name not in labels.columns:
+        raise ValueError(f"{name!r} is not among the curves' id columns, {list(labels.columns)}.")
+    if len(labels.columns) == 1:
+        return labels.ids
+    return np.array([key[labels.columns.index(name)] for key in labels.ids])

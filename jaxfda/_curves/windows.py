@@ -1,0 +1,91 @@
+"""Locate the times to fit among one curve's readings. Nothing here depends on the bandwidth."""
+
+import functools
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, Int
+
+from .._numerics.ordering import at, bisect, positions, running_count
+from .._numerics.precise import Precise
+from .sampling import Sampling
+
+
+class Windows(NamedTuple):
+    """For each of G target times, what a local fit there needs to know."""
+
+    wanted: Bool[Array, " G"]
+    """Whether the target is in observed time, on a curve with enough readings."""
+    centre: Precise
+    """The time of the nearest usable reading."""
+    offset: Float[Array, " G"]
+    """The target's time, less the centre's."""
+    needed: Float[Array, " G"]
+    """The least distance that takes in enough distinct times."""
+    widened: Float[Array, " G"]
+    """The distance to use instead of one that does not."""
+    skipped: tuple[Int[Array, " G"], Int[Array, " G"]] | None
+    """The range of readings left out."""
+    stretch: Int[Array, " G"]
+    """Which stretch of readings the target lies in."""
+
+
+def locate(
+    sampling: Sampling, targets: Precise | None, degree: int, leave_out: int | None
+) -> Windows:
+    """Windows at `targets`, or at the readings themselves if that is None.
+
+    With `leave_out`, each window omits the readings at its own time and at that many either side.
+    """
+    distinct = sampling.distinct()
+    first_at, rank = positions(distinct), running_count(distinct)
+    times, count = sampling.times.map(lambda part: at(part, first_at)), rank[-1]
+    where = sampling.times if targets is None else targets
+
+    def time(index: Array) -> Precise:
+        return times.map(lambda part: at(part, index))
+
+    def distance(index: Array) -> Array:
+        return jnp.where((index >= 0) & (index < count), jnp.abs(time(index) - where), jnp.inf)
+
+    if targets is None:
+        after = rank
+    else:
+        after = bisect(
+            lambda index: (index < count) & (time(index) - where <= 0), len(rank), where.shape
+        )
+    left, right = (
+        (after - 1, after) if leave_out is None else (after - 2 - leave_out, after + leave_out)
+    )
+    to_left, to_right = (
+        [distance(start + way * k) for k in range(degree + 1)]
+        for start, way in ((left, -1), (right, 1))
+    )
+    # The degree + 1 nearest times are k on the left and the rest on the right, for some k.
+    splits = (jnp.maximum(to_left[k], to_right[degree - 1 - k]) for k in range(degree))
+    needed = functools.reduce(jnp.minimum, splits, jnp.minimum(to_left[-1], to_right[-1]))
+    # A widened window also reaches both sides of its target, or it would extrapolate wildly.
+    bracket = jnp.maximum(to_left[0], to_right[0])
+    widened = 1.05 * jnp.maximum(
+        needed, jnp.where((to_left[0] > 0) & (bracket < jnp.inf), bracket, 0)
+    )
+
+    stretches = at(running_count(sampling.starts), first_at)
+    nearest = jnp.where(to_left[0] <= to_right[0], left, right)
+    stretch = at(stretches, nearest)
+    if targets is None:
+        observed = sampling.present
+    else:
+        beyond = jnp.where(
+            left < 0, sampling.margins[0], jnp.where(right >= count, sampling.margins[1], 0)
+        )
+        reach = jnp.fmax(beyond * (1 + 1e-5), jnp.nan_to_num(1e-3 * sampling.spacing))
+        inside = (bracket < jnp.inf) & (at(stretches, left) == at(stretches, right))
+        observed = inside | (jnp.minimum(to_left[0], to_right[0]) <= reach)
+    skipped = None
+    if leave_out is not None:
+        skipped = at(first_at, left + 1), jnp.where(right < count, at(first_at, right), len(rank))
+    wanted = observed & (needed < jnp.inf)
+    centre = time(nearest)
+    offset, needed, widened = (jnp.where(wanted, x, 0) for x in (where - centre, needed, widened))
+    return Windows(wanted, centre, offset, needed, widened, skipped, stretch)

@@ -1,0 +1,1 @@
+"""Time above thresholds as a distribution, and regression in Wasserstein space."""

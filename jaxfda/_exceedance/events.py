@@ -1,0 +1,276 @@
+"""Questions about when a curve is above a level, which its distribution alone cannot answer."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float
+
+from .._curves.curves import Curves, as_curves
+from .._curves.sampling import Sampling
+from .._curves.times import as_duration
+from .._numerics.arrays import eagerly, namespace, pad, to_jax
+from .._numerics.checks import as_finite, as_positive, as_scalar, check_size, missing, require, warn
+from .._numerics.chunks import BLOCK, in_blocks, map_rows
+from .._numerics.linear import ratio
+from .._numerics.ordering import at, bisect, latest, positions, running_count, shifted, sort
+from .._numerics.precise import Precise
+from .exceedance import as_thresholds
+from .laws import Piecewise
+from .segments import share_above
+from .transform import exceedance, step_halves
+
+
+class Spells(NamedTuple):
+    """The stretches of each curve at or above a level. All three are NaN for an empty curve.
+
+    Attributes:
+        number: How many there are.
+        longest: The length of the longest, or 0.
+        mean: Their mean length, or NaN if there are none.
+    """
+
+    number: Float[Array, "n *m"]
+    longest: Float[Array, "n *m"]
+    mean: Float[Array, "n *m"]
+
+
+def spells(curves: Curves, u: Any, *, interpolation: str = "linear", min_length: Any = 0) -> Spells:
+    """The number, longest and mean length of the stretches at or above u, such as heat waves.
+
+    Lengths are exact for the interpolated curve. No spell runs across an unobserved gap, and a
+    curve that only touches u for an instant makes none.
+
+    Args:
+        curves: Raw or smoothed curves.
+        u: One threshold or several.
+        interpolation: As in `exceedance`.
+        min_length: Count only spells at least this long: a number or a `timedelta`.
+
+    Examples:
+        >>> days = fda.Curves.from_grid([90, 91, 92, 80, 90])
+        >>> [x.item() for x in fda.spells(days, 90, interpolation="step")]
+        [2.0, 3.0, 2.0]
+    """
+    thresholds = as_thresholds(u, "u")
+    least = as_scalar(
+        as_duration(min_length, "min_length", as_curves(curves).time_unit), "min_length"
+    )
+    least = require(least, lambda x: x >= 0, "min_length", "non-negative")
+    check_size(
+        (len(curves), *thresholds.shape), "The result", "Ask about fewer thresholds at once."
+    )
+    row = _padded_row(curves, interpolation)
+    return map_rows(
+        _spells,
+        row,
+        to_jax(thresholds),
+        to_jax(least),
+        cost=row.law.width * min(thresholds.size, BLOCK),
+    )
+
+
+def joint_exceedance(
+    curves: Sequence[Curves],
+    thresholds: Sequence[Any],
+    *,
+    temperature: Any = None,
+    interpolation: str = "linear",
+) -> Float[Array, "n *m"]:
+    """The share of time that several curves are all at or above their levels.
+
+    Curves pair by position, and may have their own reading times. Only time at which all of them
+    are observed counts.
+
+    Args:
+        curves: One batch of n curves for each variable.
+        thresholds: A threshold for each variable, or m of them for each.
+        temperature: If given, each indicator becomes a sigmoid as in `soft_exceedance`. A number,
+            or one for each variable.
+        interpolation: As in `exceedance`.
+
+    Examples:
+        >>> rising, falling = fda.Curves.from_grid([0, 4]), fda.Curves.from_grid([4, 0])
+        >>> fda.joint_exceedance([rising, falling], [1, 1]).tolist()
+        [0.5]
+    """
+    if isinstance(curves, Curves) or not curves or len(curves) != len(thresholds):
+        raise ValueError(
+            "`curves` and `thresholds` must be lists with one entry for each variable."
+        )
+    first, *others = (as_curves(batch) for batch in curves)
+    if any(len(batch) != len(first) or batch.time_unit != first.time_unit for batch in others):
+        raise ValueError(
+            "Every batch in `curves` must hold as many curves, in the same unit of time."
+        )
+    if any(
+        batch.labels.columns and first.labels.columns and batch.labels != first.labels
+        for batch in others
+    ):
+        raise ValueError("Every batch in `curves` must have the same ids. Select those they share.")
+    levels = [as_finite(u, "thresholds") for u in thresholds]
+    with eagerly(levels):
+        xp = namespace(*levels)
+        levels = to_jax(xp.stack(xp.broadcast_arrays(*levels), -1))
+    check_size(
+        (len(first), *levels.shape[:-1]), "The result", "Ask about fewer thresholds at once."
+    )
+    if temperature is not None:
+        temperature = to_jax(as_positive(temperature, "temperature"))
+        if temperature.shape not in ((), (len(curves),)):
+            raise ValueError("`temperature` must be a number, or one for each batch in `curves`.")
+    rows = [_padded_row(batch, interpolation) for batch in curves]
+    cost = (
+        sum(row.law.width for row in rows)
+        * min(levels.size, BLOCK)
+        * (1 if temperature is None else 32)
+    )
+    shares = map_rows(_joint, rows, levels, temperature, cost=cost)
+    if len(
+        apart := np.setdiff1d(
+            missing(shares), np.concatenate([missing(row.duration) for row in rows])
+        )
+    ):
+        warn(
+            f"The joint exceedance is NaN for {first.labels.name(apart)}: the variables share no observed time."
+        )
+    return shares
+
+
+class _Row(NamedTuple):
+    law: Piecewise
+    duration: Array
+    sampling: Sampling
+
+
+def _padded_row(curves: Curves, interpolation: str) -> _Row:
+    batch = exceedance(curves, interpolation=interpolation)
+    law = batch.law.padded()
+    assert isinstance(law, Piecewise)
+    return _Row(law, batch.duration, curves.sampling.padded(law.width))
+
+
+def _spells(row: _Row, thresholds: Array, least: Array) -> Spells:
+    segments = jax.tree.map(jnp.nan_to_num, row.law.segments())
+
+    def measure(u: Array) -> Spells:
+        above = segments.end >= u
+        begins = above & (row.sampling.starts | ~shifted(above, 1, True))
+        lengths = jax.ops.segment_sum(
+            segments.weights * share_above(segments, u), running_count(begins) - 1, len(above)
+        )
+        lengths = jnp.where(lengths >= least * (1 - 1e-5), lengths, 0)
+        number = jnp.sum(lengths > 0, dtype=lengths.dtype)
+        found = Spells(number, lengths.max(), ratio(lengths.sum(), number, jnp.nan))
+        return jax.tree.map(
+            lambda x: jnp.where(jnp.isnan(row.duration + least) | jnp.isnan(u), jnp.nan, x), found
+        )
+
+    return jax.tree.map(
+        lambda x: x.reshape(thresholds.shape), in_blocks(jax.vmap(measure), thresholds.reshape(-1))
+    )
+
+
+class _Pieces(NamedTuple):
+    """A curve's segments of positive length, in time order, followed by empty ones."""
+
+    begin: Precise
+    length: Array
+    start: Array
+    end: Array
+
+
+def _pieces(row: _Row) -> _Pieces:
+    segments, times = jax.tree.map(jnp.nan_to_num, row.law.segments()), row.sampling.times
+    if row.law.linear:
+        begin = times[shifted(latest(row.sampling.present), 1, 0)]
+    else:
+        begin = times + -step_halves(row.sampling)[0]
+    order = positions(segments.weights > 0)
+    pieces = _Pieces(begin.map(jnp.nan_to_num), segments.weights, segments.start, segments.end)
+    return jax.tree.map(lambda x: at(pad(x, len(x) + 1, 0), order), pieces)
+
+
+def _overlap(pieces: list[_Pieces], owner: int) -> tuple[Array, Array, Array]:
+    """The intervals, one piece of each variable wide, that begin where a piece of `owner` does.
+
+    Every such interval begins with some variable's piece, so no merged timeline is needed. Gives
+    their lengths, and each variable's values at their starts and ends.
+    """
+    begin = pieces[owner].begin
+    found = []
+    for index, other in enumerate(pieces):
+
+        def begun(k: Array, other: _Pieces = other) -> Array:
+            return (at(other.length, k) > 0) & (
+                other.begin.map(lambda part: at(part, k)) - begin <= 0
+            )
+
+        count = (
+            jnp.arange(len(other.length)) + 1
+            if index == owner
+            else bisect(begun, len(other.length), begin.shape)
+        )
+        piece = jax.tree.map(lambda x, count=count: at(x, count - 1), other)
+        elapsed = begin - piece.begin
+        # An interval that begins with several pieces belongs to the first of their variables.
+        usable = (count > 0) & ((elapsed > 0) | (index >= owner))
+        found.append((piece, elapsed, jnp.where(usable, jnp.maximum(piece.length - elapsed, 0), 0)))
+    length = functools.reduce(jnp.minimum, (remaining for _, _, remaining in found))
+
+    def values(offset: Any) -> Array:
+        shares = [(p, jnp.clip(ratio(elapsed + offset, p.length), 0, 1)) for p, elapsed, _ in found]
+        return jnp.stack(
+            [
+                jnp.where(share < 1, p.start + share * (p.end - p.start), p.end)
+                for p, share in shares
+            ]
+        )
+
+    return length, values(0), values(length)
+
+
+def _joint(rows: list[_Row], thresholds: Array, temperature: Array | None) -> Array:
+    pieces = [_pieces(row) for row in rows]
+    overlaps = zip(*(_overlap(pieces, owner) for owner in range(len(rows))), strict=True)
+    length, start, end = (jnp.concatenate(parts, -1) for parts in overlaps)
+
+    def share(levels: Array) -> Array:
+        a, b = start - levels[:, None], end - levels[:, None]
+        if temperature is None:
+            inside = _all_above(a, b)
+        else:
+            inside = _all_softly_above(a / temperature[..., None], b / temperature[..., None])
+        return jnp.where(
+            jnp.isnan(levels).any(), jnp.nan, ratio(jnp.sum(length * inside), length.sum(), jnp.nan)
+        )
+
+    shares = in_blocks(jax.vmap(share), thresholds.reshape(-1, len(rows))).reshape(
+        thresholds.shape[:-1]
+    )
+    return jnp.where(jnp.isnan(sum(row.duration for row in rows)), jnp.nan, shares)
+
+
+def _all_above(a: Float[Array, "variables cells"], b: Float[Array, "variables cells"]) -> Array:
+    """The share of each cell over which every line from a to b is at or above 0."""
+    crosses = (a < 0) != (b < 0)
+    crossing = jnp.where(crosses, a / jnp.where(crosses, a - b, 1), 1)
+    first, last = jnp.where(a < 0, crossing, 0).max(0), jnp.where(b < 0, crossing, 1).min(0)
+    return jnp.where(last > first, last - first, 0)
+
+
+def _all_softly_above(
+    a: Float[Array, "variables cells"], b: Float[Array, "variables cells"]
+) -> Array:
+    """The mean product of sigmoids, by Gauss–Legendre rules on panels that crowd round each crossing."""
+    marks = jnp.array([-16.0, -7.0, -2.5, 0.0, 2.5, 7.0, 16.0])[:, None, None]
+    cuts = jnp.clip(jnp.nan_to_num((marks - a) / (b - a)), 0, 1).reshape(-1, a.shape[1]).T
+    edges = jnp.pad(sort(cuts), ((0, 0), (1, 1)), constant_values=((0, 0), (0, 1)))
+    nodes, weights = np.polynomial.legendre.leggauss(5)
+    widths = jnp.diff(edges)[..., None]
+    where = edges[:, :-1, None] + widths * (nodes + 1) / 2
+    product = jax.nn.sigmoid(a[..., None, None] + (b - a)[..., None, None] * where).prod(0)
+    return jnp.sum(product * widths * weights / 2, (1, 2))

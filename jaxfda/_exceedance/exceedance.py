@@ -1,0 +1,354 @@
+"""A batch of exceedance distributions, and the questions that it answers."""
+
+from collections.abc import Callable
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float
+
+from .._curves.tables import long_frame
+from .._numerics.arrays import AnyArray, eagerly, epsilon, is_concrete, namespace, take_rows, to_jax
+from .._numerics.checks import (
+    as_count,
+    as_numbers,
+    as_positive,
+    check_size,
+    flagged,
+    missing,
+    one_each,
+    one_or_each,
+    require,
+    warn,
+)
+from .._numerics.chunks import BLOCK, map_rows
+from .._numerics.labels import Labels
+from .._numerics.linear import ratio
+from .laws import Law, Piecewise, Table, stored_levels
+
+LEVELS = 200
+_DELTA_SHARE = 0.05
+
+
+class Exceedance(eqx.Module):
+    """n distributions, each of the values that one curve takes over its observed time.
+
+    Methods give shape `(n,)` for a scalar argument and `(n, m)` for m of them. A curve with no
+    observed time gives NaN. Index with a slice, mask or array of positions to select curves.
+
+    Attributes:
+        duration: Each curve's observed time.
+        coverage: That time as a share of the curve's span.
+    """
+
+    law: Law
+    duration: Float[Array, " n"]
+    coverage: Float[Array, " n"]
+    labels: Labels = eqx.field(static=True)
+
+    @staticmethod
+    def from_quantiles(
+        values: Any, levels: Any = None, *, duration: Any = 1.0, ids: Any = None
+    ) -> "Exceedance":
+        """Distributions from rows of quantiles, joined by lines and constant beyond the end levels.
+
+        Args:
+            values: Non-decreasing rows, `(n, m)` or `(m,)`. A row with a NaN is a missing curve.
+            levels: m increasing levels in [0, 1]; by default (j + ½)/m.
+            duration: The time that `time_above` divides up: a number, or one for each row.
+            ids: A unique label for each row.
+
+        Examples:
+            >>> fda.Exceedance.from_quantiles([0.0, 8.0], levels=[0, 1]).survival(6).tolist()
+            [0.25]
+        """
+        array = _as_batch(values)
+        if array.ndim != 2:
+            raise ValueError(f"`values` must have shape (n, m) or (m,), not {array.shape}.")
+        count, length = array.shape
+        levels = (
+            midpoints(length)
+            if levels is None
+            else one_each(_as_levels(levels, "levels"), length, "levels", "quantile")
+        )
+        labels = Labels.of(ids, count)
+        duration = one_or_each(as_positive(duration, "duration"), count, "duration")
+        with eagerly((array, levels, duration)):
+            xp = namespace(array, levels, duration)
+            unordered = ~(xp.diff(levels) > 0).all() | xp.isnan(levels).any()
+            if len(flagged(unordered)):
+                raise ValueError("`levels` must increase.")
+            # The worst step down, which is NaN for a missing row. Rounding is forgiven.
+            drop = xp.diff(array, axis=1).min(1, initial=0) + 0 * array[:, 0]
+            falling = drop < -(epsilon() ** 0.6) * xp.maximum(abs(array[:, 0]), abs(array[:, -1]))
+            if len(rows := flagged(falling)):
+                raise ValueError(
+                    f"`values` must not decrease along a row, but do for {labels.name(rows)}. "
+                    "For raw readings use `from_samples`; to repair quantiles, `project_monotone`."
+                )
+            valid = xp.where(falling | unordered | xp.isnan(drop), np.nan, 1.0)
+            law = Table(to_jax(array), to_jax(levels[None]))
+            return Exceedance(law, to_jax(valid * duration), to_jax(valid), labels)
+
+    @staticmethod
+    def from_samples(values: Any, weights: Any = None, *, ids: Any = None) -> "Exceedance":
+        """Distributions of raw samples, or of random fields over their cells.
+
+        `duration` is the total weight of the cells that are not masked, so with cell areas as
+        weights, `time_above` is an area.
+
+        Args:
+            values: The first axis is the batch and the rest are the domain. NaN masks a cell.
+            weights: Non-negative weights that broadcast against `values`; by default 1.
+            ids: A unique label for each distribution.
+
+        Examples:
+            >>> field = [[[1.0, 5.0], [3.0, float("nan")]]]
+            >>> fda.Exceedance.from_samples(field, weights=[[1, 2], [1, 2]]).survival(3).tolist()
+            [0.75]
+        """
+        array = _as_batch(values)
+        weights = as_numbers(1.0 if weights is None else weights, "weights")
+        weights = require(
+            weights, lambda w: (w >= 0) & (w < np.inf), "weights", "finite and non-negative"
+        )
+        trailing = zip(weights.shape[::-1], array.shape[::-1], strict=False)
+        if weights.ndim > array.ndim or any(a not in (1, b) for a, b in trailing):
+            raise ValueError(
+                f"`weights` of shape {weights.shape} do not broadcast against `values` of shape {array.shape}."
+            )
+        labels = Labels.of(ids, len(array))
+        with eagerly((array, weights)):
+            xp = namespace(array, weights)
+            weights = xp.broadcast_to(weights, array.shape).reshape(len(array), -1)
+            array = array.reshape(len(array), -1)
+            observed = xp.where(xp.isnan(array), 0, weights)
+            total = observed.sum(1)
+            duration = xp.where(total > 0, total, np.nan)
+            law = Piecewise(
+                to_jax(xp.where(xp.isnan(array), 0, array)), to_jax(observed), linear=False
+            )
+            result = Exceedance(law, to_jax(duration), to_jax(duration / weights.sum(1)), labels)
+        if len(empty := missing(result.duration)):
+            warn(
+                f"The exceedance is NaN for {labels.name(empty)}: no value with any weight is present."
+            )
+        return result
+
+    @property
+    def ids(self) -> np.ndarray:
+        """A unique label for each curve."""
+        return self.labels.ids
+
+    def survival(self, u: Any) -> Float[Array, "n *m"]:
+        """S(u), the share of observed time at or above u. It is exact for the interpolated curve."""
+        return self._ask(_survival, as_thresholds(u, "u"))
+
+    def cdf(self, u: Any) -> Float[Array, "n *m"]:
+        """F(u) = 1 − S(u), the share of observed time strictly below u."""
+        return self._ask(_cdf, as_thresholds(u, "u"))
+
+    def time_above(self, u: Any) -> Float[Array, "n *m"]:
+        """The time at or above u."""
+        return self._ask(_time_above, as_thresholds(u, "u"))
+
+    def time_below(self, u: Any) -> Float[Array, "n *m"]:
+        """The time strictly below u."""
+        return self._ask(_time_below, as_thresholds(u, "u"))
+
+    def time_between(self, low: Any, high: Any) -> Float[Array, "n *m"]:
+        """The time from `low` to `high`, both included, such as glucose time in range."""
+        low, high = as_thresholds(low, "low"), as_thresholds(high, "high")
+        if is_concrete((low, high)) and np.any(np.asarray(low) > np.asarray(high)):
+            raise ValueError("`low` must not exceed `high`.")
+        return self._ask(_time_between, low, high)
+
+    def quantile(self, q: Any) -> Float[Array, "n *m"]:
+        """Q(q), the least value that the curve is at or below for a share q of the time."""
+        return self._ask(_quantile, _as_levels(q, "q"))
+
+    def density(self, u: Any, delta: Any = None) -> Float[Array, "n *m"]:
+        """The difference quotient (F(u + δ) − F(u − δ)) / 2δ, eq. 15 of the exceedance paper.
+
+        Near the ends of a curve's range the interval is cut to that range, and outside it the
+        density is 0. δ defaults to 5% of the range.
+        """
+        return self._ask(_density, as_thresholds(u, "u"), *_as_delta(delta))
+
+    def force_of_centrality(self, u: Any, delta: Any = None) -> Float[Array, "n *m"]:
+        """`density` / `survival`: how fast time above u falls away as u rises. NaN where S(u) = 0."""
+        return self._ask(_force, as_thresholds(u, "u"), *_as_delta(delta))
+
+    def to_frame(self, u: Any, *, backend: str = "pandas") -> Any:
+        """A long table of id, `threshold`, `survival`, `time_above` and `duration`.
+
+        `backend` is `"pandas"` or `"polars"`.
+        """
+        thresholds = np.asarray(as_thresholds(u, "u")).reshape(-1)
+        rows = np.repeat(np.arange(len(self)), len(thresholds))
+        columns = {
+            "threshold": np.tile(thresholds, len(self)),
+            "survival": np.asarray(self.survival(thresholds)).ravel(),
+            "time_above": np.asarray(self.time_above(thresholds)).ravel(),
+            "duration": np.asarray(self.duration)[rows],
+        }
+        return long_frame(self.labels, rows, columns, backend)
+
+    def __len__(self) -> int:
+        return len(self.labels)
+
+    def __getitem__(self, index: Any) -> "Exceedance":
+        rows, labels = self.labels.select(index)
+        return Exceedance(
+            *take_rows((self.law, self.duration, self.coverage), rows, len(self)), labels
+        )
+
+    def __repr__(self) -> str:
+        return f"Exceedance({len(self):,} distribution{'s' * (len(self) > 1)})"
+
+    def _ask(self, question: Callable[..., Array], *arguments: AnyArray) -> Array:
+        shape = np.broadcast_shapes(*(x.shape for x in arguments))
+        check_size((len(self), *shape), "The result", "Ask about fewer curves or values at once.")
+        with eagerly(arguments):
+            flat = [to_jax(namespace(x).broadcast_to(x, shape).reshape(-1)) for x in arguments]
+        cost = self.law.width * (1 if question is _tabulate else min(len(flat[0]), BLOCK)) + len(
+            flat[0]
+        )
+        return map_rows(
+            _answer,
+            (self.law.padded(), self.duration),
+            flat,
+            cost=cost,
+            question=question,
+            shape=shape,
+        )
+
+
+def as_exceedance(value: Any, name: str) -> Exceedance:
+    if not isinstance(value, Exceedance):
+        raise TypeError(
+            f"`{name}` must be an `Exceedance`, not {type(value).__name__}. "
+            "Use `exceedance(curves)` or `Exceedance.from_quantiles(values)`."
+        )
+    return value
+
+
+def as_thresholds(value: Any, name: str) -> AnyArray:
+    return require(as_numbers(value, name), lambda u: u == u, name, "a number")
+
+
+def midpoints(count: int) -> np.ndarray:
+    return (np.arange(count) + 0.5) / count
+
+
+def choose_levels(count: int | None, default: int, *batches: Exceedance) -> Float[AnyArray, " m"]:
+    """`count` midpoints if given; else the finest levels that a batch is stored at; else `default` midpoints."""
+    stored = [x for x in (stored_levels(batch.law) for batch in batches) if x is not None]
+    if count is None and stored:
+        return max(stored, key=len)
+    return midpoints(default if count is None else as_count(count, "levels", 1))
+
+
+def tabulate(batch: Exceedance, levels: Float[AnyArray, " m"]) -> Float[Array, "n m"]:
+    """Every curve's quantiles, the quick way. Missing curves hold NaN."""
+    stored = stored_levels(batch.law)
+    if isinstance(batch.law, Table) and is_concrete((stored, levels, batch.duration)):
+        if np.array_equal(stored, levels) and not len(missing(batch.duration)):  # pyright: ignore
+            return batch.law.quantiles
+    return batch._ask(_tabulate, levels)
+
+
+def _as_batch(values: Any) -> AnyArray:
+    array = as_numbers(values, "values")
+    if array.ndim == 0 or array.size == 0:
+        raise ValueError(f"`values` must hold at least one row, but has shape {array.shape}.")
+    array = array[None] if array.ndim == 1 else array
+    if is_concrete(array):
+        return require(array, lambda x: ~np.isinf(x), "values", "finite or NaN")
+    return jnp.where(jnp.isinf(array).any(range(1, array.ndim), keepdims=True), jnp.nan, array)
+
+
+def _as_levels(value: Any, name: str) -> AnyArray:
+    return require(as_numbers(value, name), lambda q: (q >= 0) & (q <= 1), name, "from 0 to 1")
+
+
+def _as_delta(delta: Any) -> tuple[AnyArray, ...]:
+    return () if delta is None else (as_positive(delta, "delta"),)
+
+
+def _answer(
+    row: tuple[Law, Array],
+    arguments: list[Array],
+    *,
+    question: Callable[..., Array],
+    shape: tuple[int, ...],
+) -> Array:
+    law, duration = row
+    valid = jnp.all(~jnp.isnan(jnp.stack(arguments)), 0) & ~jnp.isnan(duration)
+    # A missing curve is computed on stand-ins, so that its NaN cannot reach a shared gradient.
+    law, duration, arguments = jax.tree.map(
+        lambda x: jnp.where(jnp.isnan(x), 1, x), (law, duration, arguments)
+    )
+    return jnp.where(valid, question(law, duration, *arguments), jnp.nan).reshape(shape)
+
+
+def _share(law: Law, weight: Array) -> Array:
+    total = law.segments().weights.sum()
+    return jnp.where(weight >= total, 1, ratio(weight, total))
+
+
+def _time(law: Law, duration: Array, weight: Array) -> Array:
+    return weight * ratio(duration, law.segments().weights.sum())  # Whole counts stay whole.
+
+
+def _survival(law: Law, duration: Array, u: Array) -> Array:
+    return _share(law, law.above(u))
+
+
+def _cdf(law: Law, duration: Array, u: Array) -> Array:
+    return 1 - _share(law, law.above(u))
+
+
+def _time_above(law: Law, duration: Array, u: Array) -> Array:
+    return _time(law, duration, law.above(u))
+
+
+def _time_below(law: Law, duration: Array, u: Array) -> Array:
+    return _time(law, duration, law.segments().weights.sum() - law.above(u))
+
+
+def _time_between(law: Law, duration: Array, low: Array, high: Array) -> Array:
+    weight = law.above(low) - law.above(high, strictly=True)
+    return jnp.where(low <= high, _time(law, duration, jnp.where(weight < 0, 0, weight)), jnp.nan)
+
+
+def _quantile(law: Law, duration: Array, levels: Array) -> Array:
+    return law.quantile(levels)
+
+
+def _tabulate(law: Law, duration: Array, levels: Array) -> Array:
+    return law.tabulate(levels)
+
+
+def _density(law: Law, duration: Array, u: Array, delta: Array | None = None) -> Array:
+    least, most = law.support()
+    spread = law.spread()
+    if delta is None:
+        # A constant curve has no range to take a share of.
+        delta = _DELTA_SHARE * jnp.where(
+            spread > 0, spread, jnp.maximum(jnp.abs(jnp.nan_to_num(most)), 1)
+        )
+    inside = (least <= u) & (u <= most) & jnp.isfinite(u)
+    u = jnp.where(inside, u, 0)
+    low = jnp.where((spread > 0) & (u - delta < least), least, u - delta)
+    high = jnp.where((spread > 0) & (u + delta > most), most, u + delta)
+    above_low, above_high = _share(law, law.above(jnp.concatenate([low, high]))).reshape(2, -1)
+    # An interval that reaches the maximum includes the time spent there.
+    mass = above_low - jnp.where(high >= most, 0, above_high)
+    return jnp.where(inside, ratio(mass, high - low, jnp.nan), 0)
+
+
+def _force(law: Law, duration: Array, u: Array, delta: Array | None = None) -> Array:
+    return ratio(_density(law, duration, u, delta), _survival(law, duration, u), jnp.nan)

@@ -1,0 +1,309 @@
+"""What global and local Fréchet fits share.
+
+Both are linear smoothers: a weighted average of the training curves' quantiles, projected onto the
+non-decreasing functions. They differ only in their weights, which a `Smoother` supplies.
+"""
+
+import abc
+from typing import Any, NamedTuple, Self
+
+import equinox as eqx
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, Int, PyTree
+
+from .._numerics.arrays import (
+    compiled,
+    eagerly,
+    epsilon,
+    is_concrete,
+    namespace,
+    pad,
+    padded_length,
+    staged,
+    to_jax,
+    view,
+)
+from .._numerics.checks import (
+    as_bounds,
+    as_positive,
+    as_weights,
+    check_size,
+    flagged,
+    listing,
+    missing,
+    one_or_each,
+    warn,
+)
+from .._numerics.chunks import map_chunks
+from .._numerics.labels import Labels, group_codes
+from .._numerics.linear import ratio, weighted_mean
+from .._numerics.monotone import Bounds, project
+from .covariates import Design, read_covariates
+from .exceedance import LEVELS, Exceedance, as_exceedance, as_thresholds, choose_levels, tabulate
+from .laws import Table
+from .wasserstein import squared_distance, warn_of_missing
+
+
+class Sample(NamedTuple):
+    """The training data. NaN curves, and rows added as padding, have zero weight."""
+
+    x: Float[Array, "n p"]
+    quantiles: Float[Array, "n m"]
+    duration: Float[Array, " n"]
+    weights: Float[Array, " n"]
+    groups: Int[Array, " n"]
+    levels: Float[Array, " m"]
+    bounds: Bounds
+
+    def project(self, quantiles: Float[Array, "k m"]) -> Float[Array, "k m"]:
+        """Levels weigh in proportion to their spacing, so equally spaced ones weigh the same."""
+        spacing = jnp.gradient(self.levels) if len(self.levels) > 1 else self.levels
+        return project(quantiles, jnp.asarray(spacing)[None], self.bounds)
+
+
+class Smoother(eqx.Module):
+    """A way of averaging the training curves at new covariates."""
+
+    @abc.abstractmethod
+    def prepare(
+        self, x: Float[Array, "n p"], weights: Float[Array, " n"], responses: Float[Array, "n m"]
+    ) -> PyTree:
+        """All that `apply` needs to know of the training data."""
+
+    @abc.abstractmethod
+    def apply(
+        self, prepared: PyTree, x: Float[Array, "k p"], in_sample: bool = False
+    ) -> Float[Array, "k m"]: ...
+
+    @abc.abstractmethod
+    def cost(self, sample: Sample) -> int:
+        """The size of one prediction's intermediate arrays."""
+
+
+class FrechetFit(eqx.Module):
+    """A fitted Fréchet regression of exceedances on covariates."""
+
+    smoother: Smoother
+    sample: Sample
+    prepared: PyTree
+    exceedances: Exceedance
+    design: Design
+
+    def predict(self, x: Any, *, duration: Any = None) -> Exceedance:
+        """The typical curve's exceedance at each x: the paper's conditional exceedance function.
+
+        Its `time_above(u)` is the paper's threshold exceedance function. Averaging quantiles thins
+        tails and erases atoms, so for how long curves spend above u on average, use
+        `expected_time_above`.
+
+        Args:
+            x: New covariates, in the form that the fit was given them.
+            duration: The time that `time_above` divides up; by default the training curves' mean.
+        """
+        x = self.design.read(x)
+        check_size(
+            (len(x), len(self.levels)), "The predictions", "Predict at fewer points at once."
+        )
+        shared = self.smoother, self.prepared, self._levels_and_bounds()
+        quantiles, valid = map_chunks(_predict, x, *shared, cost=self.smoother.cost(self.sample))
+        _warn_of_unreached(valid)
+        law = Table(quantiles, to_jax(view(self.levels)[None]))
+        return Exceedance(law, self._times(valid, duration), valid, Labels.of(None, len(x)))
+
+    def expected_survival(self, x: Any, u: Any) -> Float[Array, "k *m"]:
+        """The mean share of time at or above u among curves at each x.
+
+        The regression weights are applied to each training curve's own S(u). The result is kept
+        within [0, 1], and non-increasing over the thresholds asked for together.
+        """
+        x, thresholds = self.design.read(x), as_thresholds(u, "u")
+        check_size(
+            (len(x), *thresholds.shape),
+            "The result",
+            "Ask about fewer points or thresholds at once.",
+        )
+        shares = pad(self.exceedances.survival(thresholds), len(self.sample.x), 0)
+        prepared = _prepare_shares(self.smoother, self.sample.x, self.sample.weights, shares)
+        cost = self.smoother.cost(self.sample) + thresholds.size
+        expected = map_chunks(_expect, x, self.smoother, prepared, to_jax(thresholds), cost=cost)
+        _warn_of_unreached(expected)
+        return expected
+
+    def expected_time_above(self, x: Any, u: Any, *, duration: Any = None) -> Float[Array, "k *m"]:
+        """`expected_survival` times `duration`, by default the training curves' mean duration."""
+        return self._times(self.expected_survival(x, u), duration)
+
+    @property
+    def r_squared(self) -> Float[Array, ""]:
+        """The share of the training curves' Wasserstein variance that the fit explains."""
+        return _r_squared(self.smoother, self.prepared, self.sample)
+
+    @property
+    def levels(self) -> Float[Array, " m"]:
+        """The levels at which predictions are exact. Between them, quantiles are joined by lines."""
+        return self.sample.levels
+
+    @property
+    def groups(self) -> Int[Array, " n"]:
+        return self.sample.groups
+
+    @property
+    def weights(self) -> Float[Array, " n"]:
+        return self.sample.weights
+
+    def reweighted(self, weights: Float[Array, " n"]) -> Self:
+        """The same model, with its tuning kept, fitted under other `weights`."""
+        prepared = prepare(self.smoother, self.sample.x, weights, self.sample.quantiles)
+        return eqx.tree_at(
+            lambda fit: (fit.sample.weights, fit.prepared), self, (weights, prepared)
+        )
+
+    def __repr__(self) -> str:
+        covariates = listing(self.design.columns.names, "covariate")
+        return f"{type(self).__name__}({len(self.exceedances):,} curves, {covariates})"
+
+    def _levels_and_bounds(self) -> Sample:
+        return Sample(*[None] * 5, self.sample.levels, self.sample.bounds)  # pyright: ignore
+
+    def _times(self, shares: Array, duration: Any) -> Array:
+        with eagerly((shares, duration, self.sample)):
+            if duration is None:
+                weights = view(self.sample.weights)
+                duration = (weights * view(self.sample.duration)).sum() / weights.sum()
+            else:
+                duration = one_or_each(
+                    as_positive(duration, "duration"), len(shares), "duration", "prediction"
+                )
+            return to_jax(
+                view(shares) * namespace(duration).reshape(duration, (-1, *[1] * (shares.ndim - 1)))
+            )
+
+
+def gather(
+    x: Any,
+    exceedances: Exceedance,
+    lower: Any,
+    upper: Any,
+    weights: Any,
+    groups: Any,
+    formula: str | None,
+    levels: int | None,
+) -> tuple[Sample, Design]:
+    """Check a fit's arguments, and tabulate its curves."""
+    batch = as_exceedance(exceedances, "exceedances")
+    warn_of_missing(batch, "fit")
+    usable = ~np.isin(np.arange(len(batch)), missing(batch.duration))
+    design, offsets, weights, groups = read_covariates(
+        x, batch.labels, usable, formula, weights, groups
+    )
+    weights, groups = as_weights(weights, len(batch)), group_codes(groups, len(batch))
+    bounds, grid = as_bounds(lower, upper), choose_levels(levels, LEVELS, batch)
+    if is_concrete((offsets, weights)):
+        _check_variation(np.asarray(offsets)[usable & (weights > 0)], design)
+    quantiles = tabulate(batch, grid)
+    size = padded_length(quantiles, 0)
+    rows = _exclude_missing(
+        *(pad(x, size, 0) for x in (offsets, quantiles, batch.duration, weights))
+    )
+    return Sample(*rows, to_jax(pad(groups, size, 0)), to_jax(grid), bounds), design
+
+
+@compiled
+def prepare(smoother: Smoother, x: Array, weights: Array, responses: Array) -> PyTree:
+    return smoother.prepare(x, weights, responses)
+
+
+def collinearity_tolerance() -> float:
+    """The least share of its length by which a column must stand clear of the earlier ones."""
+    return epsilon() ** 0.55
+
+
+def _check_variation(x: np.ndarray, design: Design) -> None:
+    if len(x) <= x.shape[1]:
+        raise ValueError(
+            f"A fit on {x.shape[1]} covariate columns needs more curves than that, but has {len(x)}."
+        )
+    if constant := [
+        name
+        for name, column in zip(design.columns.names, x.T, strict=True)
+        if column.min() == column.max()
+    ]:
+        raise ValueError(
+            f"`x` is constant in {listing(constant, 'column')}, so no effect can be estimated. Drop it."
+        )
+    if x.shape[1] == 1:
+        return
+    centred = x - x.mean(0, dtype=np.float64)
+    triangle = np.linalg.qr(centred / np.linalg.norm(centred, axis=0), "r")
+    if len(dependent := flagged(np.abs(np.diagonal(triangle)) < collinearity_tolerance())):
+        first = dependent[0]
+        shares = np.linalg.solve(triangle[:first, :first], triangle[:first, first])
+        names = [design.columns.names[k] for k in (*flagged(np.abs(shares) > 1e-3), first)]
+        raise ValueError(
+            f"`x` has collinear {listing(names, 'column')}, to working precision. Drop one, or centre them before taking powers."
+        )
+
+
+def _warn_of_unreached(result: Array) -> None:
+    if len(rows := missing(result)):
+        warn(
+            f"The prediction is NaN at {listing(rows, 'position')} of `x`: too few training curves "
+            "are within the bandwidth. Use a larger `bandwidth`, or stay within the data."
+        )
+
+
+@compiled
+def _exclude_missing(
+    x: Array, quantiles: Array, duration: Array, weights: Array
+) -> tuple[Array, ...]:
+    empty = jnp.isnan(duration)
+    blank = [jnp.where(empty[:, None], 0, x), jnp.where(empty[:, None], 0, quantiles)]
+    return *blank, jnp.where(empty, 0, duration), jnp.where(empty, 0, weights)
+
+
+def _predict(x: Array, smoother: Smoother, prepared: PyTree, sample: Sample) -> tuple[Array, Array]:
+    quantiles = sample.project(smoother.apply(prepared, x))
+    return quantiles, jnp.where(jnp.isnan(quantiles[:, 0]), jnp.nan, 1.0)
+
+
+@compiled
+def _prepare_shares(smoother: Smoother, x: Array, weights: Array, shares: Array) -> PyTree:
+    return smoother.prepare(x, weights, jnp.nan_to_num(shares).reshape(len(x), -1))
+
+
+def _expect(x: Array, smoother: Smoother, prepared: PyTree, thresholds: Array) -> Array:
+    shares = smoother.apply(prepared, x)
+    if thresholds.size > 1:
+        descending = jnp.argsort(-thresholds.reshape(-1))
+        rising = project(shares[:, descending], jnp.ones((1, thresholds.size)), None)
+        shares = rising[:, jnp.argsort(descending)]
+    shares = jnp.where(shares < 0, 0, jnp.where(shares > 1, 1, shares)).reshape(
+        len(x), *thresholds.shape
+    )
+    return jnp.where(jnp.isnan(thresholds), jnp.nan, shares)
+
+
+@staged
+def _r_squared(smoother: Smoother, prepared: PyTree, sample: Sample) -> Array:
+    rows = sample.x, sample.quantiles, sample.weights
+    return _explained(
+        map_chunks(_residuals, rows, smoother, prepared, sample, cost=smoother.cost(sample)), sample
+    )
+
+
+def _residuals(
+    rows: tuple[Array, Array, Array], smoother: Smoother, prepared: PyTree, sample: Sample
+) -> Array:
+    x, quantiles, weights = rows
+    fitted = jnp.where(
+        weights[:, None] > 0, sample.project(smoother.apply(prepared, x, True)), quantiles
+    )
+    return weights * squared_distance(fitted, quantiles, sample.levels)
+
+
+@compiled
+def _explained(residuals: Array, sample: Sample) -> Array:
+    mean = weighted_mean(sample.quantiles, sample.weights)
+    total = jnp.sum(sample.weights * squared_distance(sample.quantiles, mean, sample.levels))
+    return 1 - ratio(residuals.sum(), total, jnp.nan)

@@ -1,0 +1,97 @@
+"""Global Fréchet regression: the analogue of linear regression."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from .._numerics.linear import contract, ratio, root, weighted_mean
+from .exceedance import Exceedance
+from .fit import FrechetFit, Sample, Smoother, collinearity_tolerance, gather, prepare
+
+
+class GlobalFrechetFit(FrechetFit):
+    """The result of `global_frechet`."""
+
+
+class _Plane(NamedTuple):
+    """The p + 1 coefficient curves, which is all that a global fit needs."""
+
+    centre: Float[Array, " p"]
+    mean: Float[Array, " m"]
+    slopes: Float[Array, "p m"]
+
+
+class _Linear(Smoother):
+    def prepare(self, x: Array, weights: Array, responses: Array) -> _Plane:
+        centre, mean = weighted_mean(x, weights), weighted_mean(responses, weights)
+        basis, triangle, independent = orthogonalise(x - centre, weights)
+        projections = contract("np,nm->pm", basis * root(weights)[:, None], responses - mean)
+        slopes = jax.scipy.linalg.solve_triangular(triangle, projections)
+        return _Plane(centre, jnp.where(independent.all(), mean, jnp.nan), slopes)
+
+    def apply(self, prepared: _Plane, x: Array, in_sample: bool = False) -> Array:
+        return prepared.mean + contract("kp,pm->km", x - prepared.centre, prepared.slopes)
+
+    def cost(self, sample: Sample) -> int:
+        return len(sample.levels)
+
+
+def orthogonalise(
+    x: Float[Array, "n p"], weights: Float[Array, " n"]
+) -> tuple[Array, Array, Array]:
+    """The QR factors of √w x, and which columns earlier ones leave unexplained.
+
+    Normal equations would square the condition number, which float32 cannot afford for a
+    polynomial in calendar years.
+    """
+    size = jax.lax.stop_gradient(jnp.abs(x).max(0))
+    scaled = x * root(weights)[:, None] * ratio(1, size)
+    basis, triangle = jnp.linalg.qr(scaled)
+    independent = jnp.abs(jnp.diagonal(triangle)) > collinearity_tolerance() / 2 * jnp.linalg.norm(
+        jax.lax.stop_gradient(scaled), axis=0
+    )
+    return basis, triangle * size, independent
+
+
+def global_frechet(
+    x: Any,
+    exceedances: Exceedance,
+    *,
+    lower: Any = None,
+    upper: Any = None,
+    weights: Any = None,
+    groups: Any = None,
+    formula: str | None = None,
+    levels: int | None = None,
+) -> GlobalFrechetFit:
+    """Regress exceedances on covariates, with quantiles linear in them.
+
+    The prediction at x averages the curves' quantile functions with weights
+    1 + (Xᵢ − X̄)ᵀ Σ⁻¹ (x − X̄), and projects the result onto non-decreasing functions: eqs. 19 and 20
+    of the exceedance paper, after Petersen and Müller (2019).
+
+    Args:
+        x: Covariates: `(n,)`, `(n, p)` or a dataframe, whose text and categorical columns are
+            coded. Arrays pair with curves by position. A dataframe pairs by id if the curves came
+            from `Curves.from_frame`.
+        exceedances: The responses. NaN ones are left out, with a warning.
+        lower: The least value that a predicted curve may take.
+        upper: The greatest.
+        weights: A non-negative weight for each curve, or the name of a column of `x`.
+        groups: A label for each curve, or the name of a column, where curves are not independent:
+            the person behind seven days, say. Tuning, bands, tests and conformal radii respect it.
+        formula: The right-hand side of a formulaic formula, such as `"age * sex"`.
+        levels: How many quantile levels to store. By default 200, or the levels of
+            `from_quantiles` input.
+
+    Examples:
+        >>> data = fda.datasets.fort_collins()
+        >>> fit = fda.global_frechet(data.year, fda.exceedance(fda.smooth(data.average, 14)))
+        >>> print(fit.predict([1900, 1999]).time_above(70).round())
+        [ 7. 50.]
+    """
+    sample, design = gather(x, exceedances, lower, upper, weights, groups, formula, levels)
+    plane = prepare(_Linear(), sample.x, sample.weights, sample.quantiles)
+    return GlobalFrechetFit(_Linear(), sample, plane, exceedances, design)

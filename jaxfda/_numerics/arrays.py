@@ -1,0 +1,204 @@
+"""Where arrays live, and how to touch them without compiling.
+
+Every JAX operation compiles once for each new shape. So the light work around an estimator (checks,
+padding, slicing) runs in NumPy when the data are concrete and on the CPU, and in JAX otherwise.
+"""
+
+import contextlib
+import functools
+import inspect
+import math
+from collections.abc import Callable
+from typing import Any, TypeAlias, TypeVar, cast
+
+import equinox.internal as eqxi
+import jax
+import jax.core
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, PyTree
+
+# A NumPy array, a JAX array or a tracer. The two libraries' stubs do not combine usefully.
+AnyArray: TypeAlias = Any
+Function = TypeVar("Function", bound=Callable[..., Any])
+Tree = TypeVar("Tree")
+
+_ALIGNMENT = 64  # XLA adopts a host buffer without copying it when it is aligned to this.
+_LARGEST_PADDED = 2**21  # Beyond this many numbers, a padded copy costs more than it saves.
+
+
+def float_type() -> np.dtype:
+    """The working precision, which follows JAX's."""
+    return np.dtype(np.float64 if jax.config.read("jax_enable_x64") else np.float32)
+
+
+def epsilon() -> float:
+    return float(np.finfo(float_type()).eps)
+
+
+def is_concrete(tree: PyTree) -> bool:
+    return not any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
+
+
+def on_cpu() -> bool:
+    device = jax.config.jax_default_device  # pyright: ignore[reportAttributeAccessIssue]
+    return getattr(device, "platform", device or jax.default_backend()) == "cpu"
+
+
+def view(array: AnyArray) -> AnyArray:
+    """The same data as a NumPy array if that is free, and otherwise unchanged."""
+    if isinstance(array, jax.core.Tracer):
+        return array
+    if isinstance(array, jax.Array):
+        first, *others = array.sharding.device_set
+        if others or first.platform != "cpu":
+            return array
+    return np.asarray(array)
+
+
+def namespace(*arrays: AnyArray) -> Any:
+    """`jax.numpy` if any of these is a JAX array, and otherwise NumPy."""
+    return jnp if any(isinstance(array, jax.Array) for array in arrays) else np
+
+
+def host_buffer(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
+    """Memory for `adopt`. NumPy asks for huge pages, so filling it is several times faster."""
+    size = math.prod(shape) * np.dtype(dtype).itemsize
+    raw = np.empty(size + _ALIGNMENT, np.uint8)
+    start = -raw.ctypes.data % _ALIGNMENT
+    return raw[start : start + size].view(dtype).reshape(shape)
+
+
+def adopt(buffer: np.ndarray) -> Array:
+    """Hand JAX a buffer that nobody else will write to."""
+    with jax.core.eval_context():
+        return jax.device_put(buffer, may_alias=True)
+
+
+def to_jax(array: AnyArray) -> Array:
+    """A JAX array, floats in the working precision, that shares no memory with a NumPy input."""
+    if not isinstance(array, jax.Array):
+        array = np.asarray(array)
+    is_float = jnp.issubdtype(array.dtype, jnp.floating)
+    dtype = float_type() if is_float else jax.dtypes.canonicalize_dtype(array.dtype)
+    if isinstance(array, jax.Array):
+        with eagerly(array):
+            return array if array.dtype == dtype else array.astype(dtype)
+    buffer = host_buffer(array.shape, dtype)
+    buffer[...] = array
+    return adopt(buffer)
+
+
+def eagerly(tree: PyTree) -> contextlib.AbstractContextManager:
+    """Work on concrete data is done at once, even inside `jit`, so that it can be checked."""
+    return jax.core.eval_context() if is_concrete(tree) else contextlib.nullcontext()
+
+
+def _jit(function: Callable[..., Any]) -> Callable[..., Any]:
+    parameters = inspect.signature(function).parameters.values()
+    return jax.jit(
+        function, static_argnames=[p.name for p in parameters if p.kind is p.KEYWORD_ONLY]
+    )
+
+
+def compiled(function: Function) -> Function:
+    """`jax.jit`, with keyword-only arguments static and concrete arguments evaluated at once."""
+    jitted = _jit(function)
+
+    @functools.wraps(function)
+    def call(*arguments: Any, **options: Any) -> Any:
+        with eagerly(arguments):
+            return jitted(*arguments, **options)
+
+    return cast(Function, call)
+
+
+def staged(function: Function) -> Function:
+    """For functions that only direct compiled pieces: run as Python if concrete, else as one `jit`."""
+    jitted = _jit(function)
+
+    @functools.wraps(function)
+    def call(*arguments: Any, **options: Any) -> Any:
+        if not is_concrete(arguments):
+            return jitted(*arguments, **options)
+        with jax.core.eval_context():
+            return function(*arguments, **options)
+
+    return cast(Function, call)
+
+
+def everywhere(condition: AnyArray) -> AnyArray:
+    """Whether a condition holds throughout, across `vmap` too, so that `cond` still skips work."""
+    if is_concrete(condition):
+        return bool(view(condition).all())
+    return eqxi.unvmap_all(jnp.all(condition))
+
+
+def shortcut(
+    applies: AnyArray, quick: Callable[[], Tree], general: Callable[[], Tree], rows: int
+) -> Tree:
+    """`quick()` if it applies, else `general()`. Either may return one row to stand for all `rows`."""
+    if is_concrete(applies):
+        return quick() if applies else general()
+
+    def expanded(branch: Callable[[], Tree]) -> Callable[[], Tree]:
+        return lambda: jax.tree.map(lambda x: jnp.broadcast_to(x, (rows, *x.shape[1:])), branch())
+
+    return jax.lax.cond(applies, expanded(quick), expanded(general))
+
+
+def take_rows(tree: Tree, index: Any, count: int | None = None) -> Tree:
+    """Index each leaf's first axis. With `count` given, a leaf of one row stands for that many."""
+
+    def take(leaf: AnyArray) -> Array:
+        if count is not None and len(leaf) < count:
+            return leaf
+        with eagerly((leaf, index)):
+            leaf = view(leaf)
+            return to_jax(leaf[index] if is_concrete(index) else jnp.asarray(leaf)[index])
+
+    return jax.tree.map(take, tree)
+
+
+def bucket(size: int) -> int:
+    """Round up to one of four sizes in each doubling, so that similar inputs share a compilation."""
+    step = max(16, 2 ** max(size.bit_length() - 3, 0))
+    return -(-size // step) * step
+
+
+def padded_length(array: AnyArray, axis: int) -> int:
+    """The length to pad an axis to. Only small concrete arrays on the host are worth padding."""
+    length = array.shape[axis]
+    worthwhile = isinstance(view(array), np.ndarray) and array.size <= _LARGEST_PADDED
+    return bucket(length) if worthwhile else length
+
+
+def pad(array: AnyArray, length: int, fill: Any = None, *, axis: int = 0) -> AnyArray:
+    """Lengthen an axis with `fill`, or by repeating its last entry."""
+    present = array.shape[axis]
+    if present == length:
+        return array
+    array = view(array)
+    before = (slice(None),) * (axis % array.ndim)
+    if isinstance(array, np.ndarray):
+        shape = list(array.shape)
+        shape[axis] = length
+        result = host_buffer(tuple(shape), array.dtype)
+        result[*before, :present] = array
+        result[*before, present:] = array[*before, -1:] if fill is None else fill
+        return result
+    widths = [(0, 0)] * array.ndim
+    widths[axis] = (0, length - present)
+    with eagerly(array):
+        return (
+            jnp.pad(array, widths, "edge")
+            if fill is None
+            else jnp.pad(array, widths, constant_values=fill)
+        )
+
+
+def trim(array: AnyArray, length: int, *, axis: int = 0) -> Array:
+    """Undo `pad`."""
+    if array.shape[axis] == length:
+        return array
+    return take_rows(array, (*(slice(None),) * (axis % array.ndim), slice(length)))

@@ -1,0 +1,210 @@
+"""Turn users' arguments into arrays, or say what is wrong with them.
+
+Concrete input that is wrong raises. Traced input cannot, so it becomes NaN instead.
+"""
+
+import inspect
+import math
+import numbers
+import warnings
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import narwhals.dependencies as frames
+import numpy as np
+from jaxtyping import Array
+
+from .arrays import AnyArray, eagerly, float_type, is_concrete, namespace, to_jax, view
+
+LARGEST_RESULT = 2**30
+_PACKAGE = str(Path(__file__).parent.parent)
+
+
+class JaxfdaWarning(UserWarning):
+    """A result is usable, but part of it is NaN or needs a second look."""
+
+
+def warn(message: str) -> None:
+    """Warn at the user's own line, however deep in the library the cause was found."""
+    frame, level = inspect.currentframe(), 1
+    while frame is not None and frame.f_code.co_filename.startswith(_PACKAGE):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, JaxfdaWarning, stacklevel=level)
+
+
+def listing(items: Iterable[Any], noun: str = "") -> str:
+    """Name the first few items: `curves 'a', 'b' and 3 more`."""
+    items = list(items)
+    shown = ", ".join(repr(x.item() if isinstance(x, np.generic) else x) for x in items[:5])
+    more = f" and {len(items) - 5} more" if len(items) > 5 else ""
+    return f"{noun}{'s' if noun and len(items) > 1 else ''} {shown}{more}".strip()
+
+
+def as_array(value: Any, name: str) -> AnyArray:
+    """Any array-like as a NumPy array, or as a JAX array if it is traced or on another device."""
+    if isinstance(value, jax.Array):
+        return view(value)
+    if isinstance(value, np.ma.MaskedArray):
+        return value.astype(float).filled(np.nan)
+    try:
+        array = np.asarray(value)
+    except jax.errors.TracerArrayConversionError:
+        return jnp.asarray(value)
+    except ValueError as error:
+        raise ValueError(
+            f"`{name}` has rows of different lengths. For ragged curves use `Curves.from_lists`."
+        ) from error
+    return array
+
+
+def as_numbers(value: Any, name: str) -> AnyArray:
+    """Floats at their full precision, with NaN for anything that pandas counts as missing."""
+    array = as_array(value, name)
+    if jnp.issubdtype(array.dtype, jnp.floating):
+        return array
+    if array.dtype.kind in "biu":
+        with eagerly(array):
+            return array.astype(float)
+    if array.dtype.kind not in "OUT":
+        raise TypeError(f"`{name}` must hold real numbers, not {array.dtype}.")
+    import pandas as pd  # Slow to import, and only text and mixed input need it.
+
+    entries = blanks_as_missing(array.ravel())
+    parsed: Any = pd.to_numeric(entries, errors="coerce")
+    stray = entries[parsed.isna() & entries.notna()]
+    if len(stray):
+        raise TypeError(
+            f"`{name}` must hold numbers, but has {listing(dict.fromkeys(stray))}. "
+            "Correct such entries, or replace them with NaN if they mark missing readings."
+        )
+    return parsed.to_numpy(float, na_value=np.nan).reshape(array.shape)
+
+
+def blanks_as_missing(entries: np.ndarray) -> Any:
+    """A pandas series of objects, with text stripped and empty text missing."""
+    import pandas as pd
+
+    tidy = [(x.strip() or None) if isinstance(x, str) else x for x in entries.tolist()]
+    return pd.Series(tidy, dtype=object)
+
+
+def is_table(value: Any) -> bool:
+    return frames.is_into_dataframe(value)
+
+
+def require(
+    array: AnyArray, valid: Callable[[AnyArray], AnyArray], name: str, rule: str
+) -> AnyArray:
+    """The array if `valid` holds throughout. `rule` completes the sentence "`name` must be …"."""
+    if not is_concrete(array):
+        return jnp.where(valid(array), array, jnp.nan)
+    known = np.asarray(array)
+    wrong = ~valid(known)
+    if wrong.any():
+        where = f" at {listing(np.unique(np.nonzero(wrong)[0]), 'position')}" if known.ndim else ""
+        raise ValueError(f"`{name}` must be {rule}, but is {known[wrong].flat[0]:g}{where}.")
+    return array
+
+
+def as_finite(value: Any, name: str) -> AnyArray:
+    return require(as_numbers(value, name), lambda x: abs(x) < np.inf, name, "finite")
+
+
+def as_positive(value: Any, name: str) -> AnyArray:
+    array = as_numbers(value, name)
+    return require(array, lambda x: (x > 0) & (x < np.inf), name, "positive and finite")
+
+
+def as_share(value: Any, name: str) -> AnyArray:
+    array = as_numbers(value, name)
+    return require(array, lambda x: (x > 0) & (x < 1), name, "strictly between 0 and 1")
+
+
+def as_scalar(array: AnyArray, name: str) -> AnyArray:
+    if array.size != 1:
+        raise ValueError(f"`{name}` must be a single number, but has shape {array.shape}.")
+    return array.reshape(())
+
+
+def one_or_each(array: AnyArray, count: int, name: str, noun: str = "curve") -> AnyArray:
+    """Shape `(1,)` for a number that all items share, or `(count,)`."""
+    if array.shape not in ((), (1,), (count,)):
+        raise ValueError(
+            f"`{name}` must be a number or one for each {noun} ({count}), "
+            f"but has shape {array.shape}."
+        )
+    return array.reshape(-1)
+
+
+def one_each(array: AnyArray, count: int, name: str, noun: str = "curve") -> AnyArray:
+    if array.shape != (count,):
+        raise ValueError(
+            f"`{name}` must have one entry for each {noun} ({count}), but has shape {array.shape}."
+        )
+    return array
+
+
+def as_count(value: Any, name: str, least: int = 0, most: float = math.inf) -> int:
+    if isinstance(value, jax.Array | np.ndarray) and is_concrete(value) and value.ndim == 0:
+        value = value.item()
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+        raise TypeError(f"`{name}` must be a whole number, fixed while tracing, not {value!r}.")
+    if not least <= int(value) <= most:
+        rule = f"at least {least}" if most == math.inf else f"from {least} to {most}"
+        raise ValueError(f"`{name}` must be {rule}, but is {value}.")
+    return int(value)
+
+
+def as_weights(weights: Any, count: int, noun: str = "curve") -> AnyArray:
+    """Non-negative weights scaled so that the largest is 1; ones if none are given."""
+    if weights is None:
+        return np.ones(count, float_type())
+    array = one_each(as_numbers(weights, "weights"), count, "weights", noun)
+    array = require(array, lambda w: (w >= 0) & (w < np.inf), "weights", "finite and non-negative")
+    if is_concrete(array):
+        array = np.asarray(array)
+        if not array.any():
+            raise ValueError("`weights` are all zero. At least one must be positive.")
+    return (array / array.max()).astype(float_type())
+
+
+def as_bounds(lower: Any, upper: Any) -> tuple[Array, Array] | None:
+    """Both bounds, infinite where one is left out; None if both are."""
+    if lower is None and upper is None:
+        return None
+
+    def bound(value: Any, name: str, default: float) -> AnyArray:
+        array = as_scalar(as_numbers(default if value is None else value, name), name)
+        return require(array, lambda x: x == x, name, "a number")
+
+    low, high = bound(lower, "lower", -np.inf), bound(upper, "upper", np.inf)
+    if is_concrete((low, high)) and float(low) > float(high):
+        raise ValueError(f"`lower` ({float(low):g}) must not exceed `upper` ({float(high):g}).")
+    with eagerly((low, high)):
+        return to_jax(namespace(low, high).where(low <= high, low, np.nan)), to_jax(high)
+
+
+def check_size(shape: tuple[int, ...], what: str, remedy: str) -> None:
+    """Refuse an array too large to be of use, before any work is done."""
+    size = math.prod(shape)
+    if size > LARGEST_RESULT:
+        gibibytes = size * float_type().itemsize / 2**30
+        raise ValueError(
+            f"{what} would hold {' × '.join(f'{n:,}' for n in shape)} numbers ({gibibytes:,.1f} GiB), "
+            f"over the limit of {LARGEST_RESULT:,}. {remedy}"
+        )
+
+
+def flagged(mask: AnyArray) -> np.ndarray:
+    """The positions to name in a message: none while tracing, when they cannot be known."""
+    return np.flatnonzero(np.asarray(mask)) if is_concrete(mask) else np.empty(0, int)
+
+
+def missing(array: AnyArray) -> np.ndarray:
+    """The rows of a result that hold a NaN, if that can be known."""
+    if not is_concrete(array):
+        return np.empty(0, int)
+    return flagged(np.isnan(np.asarray(array)).reshape(len(array), -1).any(1))

@@ -1,0 +1,220 @@
+"""Map a function over rows in chunks of bounded size.
+
+Under a transformation the chunks run in a `lax.map`. In a plain call on the CPU they run on a pool
+of threads instead: XLA keeps sorts, scatters and loops on one core, and a chunk's shape does not
+depend on the number of rows, so a longer data set compiles nothing new.
+"""
+
+import functools
+import os
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, NamedTuple
+
+import jax
+import jax.core
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jaxtyping import Array, PyTree
+
+from .arrays import (
+    AnyArray,
+    adopt,
+    eagerly,
+    float_type,
+    host_buffer,
+    is_concrete,
+    on_cpu,
+    pad,
+    view,
+)
+
+# Numbers in a chunk's largest intermediate array: about a cache on a CPU, far more on a GPU.
+_CPU_BUDGET = 2**17
+_ACCELERATOR_BUDGET = 2**26
+BLOCK = 16
+
+
+class _Task(NamedTuple):
+    """A function with its static options, hashable so that `jit` can cache on it."""
+
+    function: Callable[..., PyTree]
+    options: tuple[tuple[str, Any], ...]
+    by_row: bool
+
+    def __call__(self, rows: PyTree, shared: tuple) -> PyTree:
+        def apply(rows: PyTree) -> PyTree:
+            return self.function(rows, *shared, **dict(self.options))
+
+        if not self.by_row:
+            return apply(rows)
+        count = _count(rows)
+        axes = jax.tree.map(lambda leaf: 0 if len(leaf) == count else None, rows)
+        squeezed = jax.tree.map(lambda leaf: leaf if len(leaf) == count else leaf[0], rows)
+        return jax.vmap(apply, (axes,))(squeezed)
+
+
+def map_chunks(
+    function: Callable[..., PyTree], rows: PyTree, *shared: PyTree, cost: int, **options: Any
+) -> Any:
+    """Stack `function(chunk, *shared, **options)` over chunks of `rows`.
+
+    Each leaf of `rows` has a row for each item, or a single row that all items share. `cost` is the
+    size of one row's intermediate arrays. `function` must be defined at module level and `options`
+    hashable, or every call would compile.
+    """
+    return _map(_Task(function, tuple(options.items()), False), rows, shared, cost)
+
+
+def map_rows(
+    function: Callable[..., PyTree], rows: PyTree, *shared: PyTree, cost: int, **options: Any
+) -> Any:
+    """`map_chunks` for a function of a single row."""
+    return _map(_Task(function, tuple(options.items()), True), rows, shared, cost)
+
+
+def on_threads(function: Callable[[Any], Any], items: Iterable[Any]) -> list[Any]:
+    """`map` on every core. Workers inherit the settings that JAX keeps for each thread."""
+    wide = float_type() == np.float64
+    device = jax.config.jax_default_device  # pyright: ignore[reportAttributeAccessIssue]
+
+    def run(item: Any) -> Any:
+        with jax.enable_x64(wide), jax.default_device(device):
+            return function(item)
+
+    return list(_pool().map(run, items))
+
+
+def spread_rows(array: Array) -> Array:
+    """Put an array that spans several devices on a plain mesh, whatever mesh it came on."""
+    mesh = _mesh(array)
+    if mesh is None:
+        return array
+    spec = PartitionSpec("rows") if len(array) % mesh.size == 0 else PartitionSpec()
+    with eagerly(array):
+        return jax.device_put(array, NamedSharding(mesh, spec))
+
+
+def _map(task: _Task, rows: PyTree, shared: tuple, cost: int) -> Any:
+    budget = _CPU_BUDGET if on_cpu() else _ACCELERATOR_BUDGET
+    size = _power_of_two(max(budget // max(cost, 1), 1))
+    if not is_concrete((rows, shared)):
+        return _in_sequence(task, size, rows, shared)
+    with jax.core.eval_context():
+        if mesh := _mesh((rows, shared)):
+            return _across_devices(task, size, mesh, rows, shared)
+        if on_cpu():
+            return _across_cores(task, size, rows, shared)
+        return _in_sequence(task, size, rows, shared)
+
+
+def _count(rows: PyTree) -> int:
+    return max(len(leaf) for leaf in jax.tree.leaves(rows))
+
+
+def _power_of_two(least: int) -> int:
+    return 1 << (least - 1).bit_length()
+
+
+@functools.cache
+def _cores() -> int:
+    affinity = getattr(os, "sched_getaffinity", None)
+    return len(affinity(0)) if affinity else os.cpu_count() or 1
+
+
+@functools.cache
+def _pool() -> ThreadPoolExecutor:
+    # More threads than this only queue for the interpreter lock.
+    return ThreadPoolExecutor(min(_cores(), 16), "jaxfda")
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _one_chunk(task: _Task, rows: PyTree, shared: tuple) -> PyTree:
+    return task(rows, shared)
+
+
+def _across_cores(task: _Task, size: int, rows: PyTree, shared: tuple) -> PyTree:
+    count = _count(rows)
+    size = min(size, _power_of_two(count))
+    if size == count:
+        return _one_chunk(task, rows, shared)
+    leaves, structure = jax.tree.flatten(rows)
+    leaves = [view(leaf) if len(leaf) == count else leaf for leaf in leaves]
+
+    def compute(start: int) -> PyTree:
+        chunk = [pad(x[start : start + size], size) if len(x) == count else x for x in leaves]
+        return jax.tree.map(np.asarray, _one_chunk(task, structure.unflatten(chunk), shared))
+
+    def store(start: int, chunk: PyTree) -> None:
+        for result, part in zip(jax.tree.leaves(results), jax.tree.leaves(chunk), strict=True):
+            result[start : start + size] = part[: count - start]
+
+    # The first chunk runs alone: it compiles, and shows the shape of the results.
+    first = compute(0)
+    results = jax.tree.map(lambda x: host_buffer((count, *x.shape[1:]), x.dtype), first)
+    store(0, first)
+    on_threads(lambda start: store(start, compute(start)), range(size, count, size))
+    return jax.tree.map(adopt, results)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _in_sequence(task: _Task, size: int, rows: PyTree, shared: tuple) -> PyTree:
+    count = _count(rows)
+    if count <= size:
+        return task(rows, shared)
+    # A size that divides the count spares a padded copy.
+    size = min(range(size, size // 2, -1), key=lambda candidate: -count % candidate)
+    total = count + -count % size
+    leaves, structure = jax.tree.flatten(rows)
+    stacks = [
+        pad(x, total).reshape(-1, size, *x.shape[1:]) if len(x) == count else None for x in leaves
+    ]
+
+    @_recomputed
+    def compute(chunk: list[AnyArray]) -> PyTree:
+        merged = [leaf if part is None else part for part, leaf in zip(chunk, leaves, strict=True)]
+        return task(structure.unflatten(merged), shared)
+
+    return jax.tree.map(
+        lambda x: x.reshape(total, *x.shape[2:])[:count], jax.lax.map(compute, stacks)
+    )
+
+
+def _mesh(tree: PyTree) -> Mesh | None:
+    for leaf in jax.tree.leaves(tree):
+        if isinstance(leaf, jax.Array) and is_concrete(leaf) and len(leaf.sharding.device_set) > 1:
+            devices = sorted(leaf.sharding.device_set, key=lambda device: device.id)
+            return Mesh(np.array(devices), ("rows",))
+    return None
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1, 2))
+def _across_devices(task: _Task, size: int, mesh: Mesh, rows: PyTree, shared: tuple) -> PyTree:
+    count = _count(rows)
+    total = count + -count % mesh.size
+    split, whole = PartitionSpec("rows"), PartitionSpec()
+    specs = jax.tree.map(lambda leaf: split if len(leaf) == count else whole, rows)
+    rows = jax.tree.map(
+        lambda leaf: pad(jnp.asarray(leaf), total) if len(leaf) == count else leaf, rows
+    )
+    local = functools.partial(_in_sequence, task, size)
+    results = jax.shard_map(
+        local, mesh=mesh, in_specs=(specs, whole), out_specs=split, check_vma=False
+    )
+    return jax.tree.map(lambda leaf: leaf[:count], results(rows, shared))
+
+
+def in_blocks(function: Callable[[Array], PyTree], items: Array) -> PyTree:
+    """Inside a row's function, handle thresholds or levels `BLOCK` at a time, to bound memory."""
+    count = len(items)
+    if count <= BLOCK:
+        return function(items)
+    blocks = pad(items, count + -count % BLOCK).reshape(-1, BLOCK, *items.shape[1:])
+    results = jax.lax.map(_recomputed(function), blocks)
+    return jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:])[:count], results)
+
+
+def _recomputed(function: Callable[[PyTree], PyTree]) -> Callable[[PyTree], PyTree]:
+    """Recomputing each chunk on the way back keeps a gradient's memory as small as a value's."""
+    return jax.checkpoint(function, prevent_cse=False)  # pyright: ignore[reportPrivateImportUsage]

@@ -1,0 +1,67 @@
+"""Small linear algebra that stays finite, with finite derivatives, on degenerate input."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float
+
+from .arrays import epsilon
+
+
+def contract(subscripts: str, *operands: Any) -> Array:
+    """`einsum` at full precision. A GPU would otherwise round float32 operands to ten bits."""
+    return jnp.einsum(subscripts, *operands, precision=jax.lax.Precision.HIGHEST)
+
+
+def ratio(numerator: Any, denominator: Any, otherwise: float = 0.0) -> Array:
+    """A quotient that is `otherwise`, with zero derivative, unless the denominator is positive."""
+    positive = denominator > 0
+    return jnp.where(positive, numerator / jnp.where(positive, denominator, 1), otherwise)
+
+
+def root(square: Array) -> Array:
+    """A square root whose derivative at zero is zero, as suits a distance."""
+    zero = square <= 0
+    return jnp.where(zero, 0, jnp.sqrt(jnp.where(zero, 1, square)))
+
+
+def rank_tolerance() -> float:
+    """The share of its own sum of squares below which a column counts as explained by others."""
+    return epsilon() ** 0.7
+
+
+def solve_normal(
+    gram: list[list[Array]], right: list[Array], floor: list[Array] | None = None
+) -> tuple[list[Array], list[Bool[Array, "..."]]]:
+    """Solve normal equations by elimination, dropping each column that earlier ones explain.
+
+    Entries are arrays, so one call solves a batch of systems in a few fused loops; only the lower
+    triangle of `gram` is read. A column is dropped when what remains of its diagonal is under a
+    small share of the original, which does not depend on units, or is under `floor`. Gives the
+    solution, zero for dropped columns, and which columns were kept.
+    """
+    size = len(right)
+    rows = [list(row) for row in gram]
+    right = list(right)
+    inverses, kept = [], []
+    for k in range(size):
+        least = rank_tolerance() * gram[k][k]
+        kept.append(rows[k][k] > (least if floor is None else jnp.maximum(least, floor[k])))
+        inverses.append(ratio(1.0, jnp.where(kept[k], rows[k][k], 0)))
+        for i in range(k + 1, size):
+            factor = rows[i][k] * inverses[k]
+            right[i] = right[i] - factor * right[k]
+            for j in range(k + 1, i + 1):
+                rows[i][j] = rows[i][j] - factor * rows[j][k]
+    solution = list(right)
+    for k in reversed(range(size)):
+        known = sum(rows[i][k] * solution[i] for i in range(k + 1, size))
+        solution[k] = (right[k] - known) * inverses[k]
+    return solution, kept
+
+
+def weighted_mean(values: Float[Array, "n ..."], weights: Float[Array, " n"]) -> Array:
+    """The mean over the first axis, summed about the heaviest row so that an offset costs nothing."""
+    origin = jax.lax.stop_gradient(values[jnp.argmax(weights)])
+    return origin + contract("n,n...->...", weights, values - origin) / weights.sum()

@@ -1,0 +1,142 @@
+"""The least-squares projection onto non-decreasing sequences."""
+
+from typing import Any
+
+import equinox.internal as eqxi
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float
+
+from .arrays import AnyArray, eagerly, on_cpu, to_jax, view
+from .checks import as_bounds, as_numbers, as_positive, require
+from .chunks import map_chunks
+from .ordering import at, positions, running_count, shifted
+
+Bounds = tuple[Array, Array] | None
+
+
+def project_monotone(
+    values: Any, *, weights: Any = None, lower: Any = None, upper: Any = None
+) -> Float[Array, "*batch m"]:
+    """The closest non-decreasing sequences to `values`, along the last axis.
+
+    Minimises Σ wⱼ (qⱼ − valuesⱼ)² over `lower` ≤ q₁ ≤ … ≤ qₘ ≤ `upper`, exactly, and is
+    differentiable in the values, weights and bounds. A sequence with a NaN becomes all NaN.
+
+    Args:
+        values: One sequence or any batch of them.
+        weights: Positive weights, one for each position or one for each value.
+        lower: The least value allowed.
+        upper: The greatest value allowed.
+
+    Examples:
+        >>> fda.project_monotone([1.0, 4.0, 2.0, 5.0], upper=4.5).tolist()
+        [1.0, 3.0, 3.0, 4.5]
+    """
+    array = require(as_numbers(values, "values"), lambda x: abs(x) != np.inf, "values", "finite")
+    if array.ndim == 0 or array.size == 0:
+        raise ValueError(f"`values` must hold at least one sequence, but has shape {array.shape}.")
+    length = array.shape[-1]
+    weights = np.ones(length) if weights is None else as_positive(weights, "weights")
+    if weights.shape not in ((length,), array.shape):
+        raise ValueError(
+            f"`weights` must have shape {(length,)} or {array.shape}, not {weights.shape}."
+        )
+    with eagerly((array, weights)):
+        rows = to_jax(array.reshape(-1, length)), to_jax(weights.reshape(-1, length))
+    result = map_chunks(_project_chunk, rows, as_bounds(lower, upper), cost=length)
+    with eagerly(result):
+        return result if array.ndim == 2 else to_jax(view(result).reshape(array.shape))
+
+
+def _project_chunk(rows: tuple[Array, Array], bounds: Bounds) -> Array:
+    return project(*rows, bounds)
+
+
+def project(
+    values: Float[Array, "n m"], weights: Float[Array, "#n m"], bounds: Bounds
+) -> Float[Array, "n m"]:
+    """`project_monotone` for checked arrays. Clipping after pooling gives the bounded solution."""
+    return clip(_pool(values, weights), bounds)
+
+
+def clip(values: Array, bounds: Bounds) -> Array:
+    return values if bounds is None else jnp.clip(values, *bounds)
+
+
+@jax.custom_jvp
+def _pool(values: Array, weights: Array) -> Array:
+    """Pool the rows that need it, a few at a time, and pass the others through."""
+    count, length = values.shape
+    # A comparison with NaN is false, so a row that holds one is picked too, and comes back NaN.
+    rising = values - shifted(values, 1, -np.inf) + 0 * weights
+    pending = ~jnp.all(rising >= 0, -1)
+    group = min(count, 64) if on_cpu() else count
+    queue = positions(pending, count + -count % group).reshape(-1, group)
+
+    def fix(step: Array, result: Array) -> Array:
+        picked = queue[step]
+        rows = [jnp.take(x, picked, 0, mode="clip") if len(x) > 1 else x for x in (values, weights)]
+        return result.at[picked].set(_pool_adjacent_violators(*rows), mode="drop")
+
+    steps = eqxi.unvmap_max(-(-pending.sum() // group))
+    return values if length == 1 else jax.lax.fori_loop(0, steps, fix, values)
+
+
+def _pool_adjacent_violators(values: Float[Array, "n m"], weights: Float[Array, "#n m"]) -> Array:
+    """The classic stack algorithm, with every row taking one step at a time.
+
+    A step either merges the current block into the one before it or starts the next, so 2m steps
+    finish. `blocks[i]` is the mean, weight and start of the last block in the fit to entries up to
+    i, and the full fit at j is the least of those means from j on.
+    """
+    count, length = values.shape
+    index = jnp.arange(length, dtype=values.dtype)
+    singles = jnp.stack(jnp.broadcast_arrays(values, weights, index), -1)
+    # Sentinels: no block merges with the first, and the last takes the steps left over.
+    ends = [
+        jnp.broadcast_to(jnp.array(x, values.dtype), (count, 1, 3))
+        for x in ([-np.inf, 1, -1], [np.inf, 1, length])
+    ]
+    blocks = jnp.concatenate([ends[0], singles, ends[1]], 1).reshape(-1, 3)
+    base = jnp.arange(count, dtype=jnp.int32) * (length + 2)
+
+    def step(_: AnyArray, state: tuple[Array, Array]) -> tuple[Array, Array]:
+        blocks, end = state
+        current = blocks.at[end].get(mode="promise_in_bounds")
+        previous = blocks.at[base + current[:, 2].astype(jnp.int32)].get(mode="promise_in_bounds")
+        merge = previous[:, 0] > current[:, 0]
+        weight = previous[:, 1] + current[:, 1]
+        mean = current[:, 0] + (previous[:, 0] - current[:, 0]) * previous[:, 1] / weight
+        merged = jnp.where(merge[:, None], jnp.stack([mean, weight, previous[:, 2]], -1), current)
+        blocks = blocks.at[end].set(merged, mode="promise_in_bounds", unique_indices=True)
+        return blocks, jnp.minimum(end + ~merge, base + length + 1)
+
+    blocks, _ = jax.lax.fori_loop(0, 2 * length - 2, step, (blocks, base + 2))
+    fitted = jax.lax.cummin(blocks.reshape(count, -1, 3)[:, 1:-1, 0], 1, reverse=True)
+    return jnp.where(jnp.isnan(values + weights).any(-1, keepdims=True), jnp.nan, fitted)
+
+
+@_pool.defjvp
+def _pool_tangent(
+    primals: tuple[Array, Array], tangents: tuple[Array, Array]
+) -> tuple[Array, Array]:
+    """Within a pooled block the result is a weighted mean, so its tangent is one too."""
+    values, weights = primals
+    fitted = _pool(values, weights)
+    # Ties that were never pooled keep their own derivatives.
+    moved = jax.vmap(lambda x, run: _block_mean(x, jnp.ones_like(x), run))(
+        (fitted != values).astype(values.dtype), running_count(fitted != shifted(fitted, 1, np.nan))
+    )
+    block = running_count((fitted != shifted(fitted, 1, np.nan)) | (moved == 0))
+    weights = jnp.broadcast_to(jnp.nan_to_num(weights, nan=1.0), values.shape)
+    change = tangents[0] + tangents[1] / weights * jnp.nan_to_num(values - fitted)
+    return fitted, jax.vmap(_block_mean)(change, weights, block)
+
+
+def _block_mean(values: Array, weights: Array, block: Array) -> Array:
+    def total(terms: Array) -> Array:
+        return at(jax.ops.segment_sum(terms, block - 1, len(block)), block - 1)
+
+    return total(weights * values) / total(weights)

@@ -1,0 +1,78 @@
+"""Numbers whose differences keep full accuracy in float32.
+
+Unix times, calendar years and map coordinates have large offsets. Removing one origin is not enough
+when a record spans a year of five-minute readings, so a concrete float64 is kept as three float32
+parts that sum to it exactly, and differences are taken part by part.
+"""
+
+import functools
+import itertools
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array
+
+from .arrays import AnyArray, float_type, is_concrete, to_jax
+
+
+class Precise(eqx.Module):
+    """An array held as a sum of parts, largest first."""
+
+    parts: tuple[AnyArray, ...]
+
+    @staticmethod
+    def of(array: AnyArray) -> "Precise":
+        dtype = float_type()
+        if not is_concrete(array):
+            if dtype == np.float32 and jnp.issubdtype(array.dtype, jnp.integer):
+                low = array % 256  # The rest of a 32-bit integer then fits a float32 exactly.
+                return Precise(((array - low).astype(dtype), low.astype(dtype)))
+            return Precise((array.astype(dtype),))
+        rest = np.array(array, np.float64)
+        if dtype == np.float64:
+            return Precise((rest,))
+        parts = []
+        for _ in range(3):
+            parts.append(rest.astype(dtype))
+            rest -= parts[-1]
+        return Precise(tuple(parts))
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.parts[0].shape
+
+    @property
+    def value(self) -> AnyArray:
+        """Float64 when concrete, and the working precision when traced."""
+        parts = [np.asarray(p, np.float64) for p in self.parts] if is_concrete(self) else self.parts
+        return functools.reduce(operator.add, parts)
+
+    def map(self, function: Callable[[AnyArray], AnyArray]) -> "Precise":
+        return Precise(tuple(map(function, self.parts)))
+
+    def placed(self) -> "Precise":
+        return self.map(to_jax)
+
+    def __getitem__(self, index: Any) -> "Precise":
+        return self.map(lambda part: part[index])
+
+    def __sub__(self, other: "Precise") -> Array:
+        pairs = itertools.zip_longest(self.parts, other.parts, fillvalue=0)
+        return functools.reduce(operator.add, (a - b for a, b in pairs))
+
+    def __add__(self, offset: Array) -> "Precise":
+        """Add a working-precision offset, keeping what rounds away (Knuth's two-sum)."""
+        high, *lower = self.parts
+        total = jax.lax.optimization_barrier(high + offset)
+        if not lower:
+            return Precise((total,))
+        absorbed = total - high
+        lost = (high - (total - absorbed)) + (offset - absorbed)
+        return Precise(
+            (total, *(jnp.broadcast_to(p, total.shape) for p in (lower[0] + lost, *lower[1:])))
+        )

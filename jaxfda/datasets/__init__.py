@@ -1,0 +1,3 @@
+"""Real data sets. Only the Fort Collins temperatures ship with the package."""
+
+from ._fort_collins import FortCollins, fort_collins

@@ -1,0 +1,72 @@
+import contextlib
+import json
+import os
+from pathlib import Path
+
+import hypothesis
+import jax
+import numpy as np
+import pytest
+
+# Compilation dominates the suite, so workers must not each claim a whole GPU.
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+hypothesis.settings.register_profile(
+    "quick", max_examples=40, deadline=None, derandomize=True, database=None
+)
+hypothesis.settings.load_profile("quick")
+
+
+@pytest.fixture
+def x64():
+    with jax.enable_x64(True):
+        yield
+
+
+@pytest.fixture(params=["float32", "float64"])
+def tolerance(request):
+    """Runs a test in both precisions, giving the error allowed on data whose spread is about 1."""
+    with jax.enable_x64(request.param == "float64"):
+        yield 1e-9 if request.param == "float64" else 1e-4
+
+
+@pytest.fixture
+def rng():
+    return np.random.default_rng(0)
+
+
+@pytest.fixture
+def reference():
+    """Inputs and outputs of R and SciPy. Each file names its source."""
+    return lambda name: json.loads(
+        (Path(__file__).parent / "reference" / f"{name}.json").read_text()
+    )
+
+
+@pytest.fixture
+def data_folder():
+    """Real data sets that cannot be shipped."""
+    folder = Path(os.environ.get("JAXFDA_TEST_DATA", Path(__file__).parents[2] / "shared" / "data"))
+    if not folder.is_dir():
+        pytest.skip("the real data sets are absent; point JAXFDA_TEST_DATA at their folder")
+    return folder
+
+
+@pytest.fixture
+def compilations():
+    """A context manager giving a list that gains an entry whenever XLA compiles."""
+
+    @contextlib.contextmanager
+    def count():
+        seen = []
+
+        def listen(event, duration, **details):
+            if event.endswith("backend_compile_duration"):
+                seen.append(details)
+
+        jax.monitoring.register_event_duration_secs_listener(listen)
+        try:
+            yield seen
+        finally:
+            jax.monitoring.unregister_event_duration_listener(listen)
+
+    return count
