@@ -14,3 +14,16 @@ from ._exceedance.global_fit import GlobalFrechetFit, global_frechet
 from ._exceedance.local_fit import LocalFrechetFit, local_frechet
 from ._exceedance.transform import exceedance, pool, soft_exceedance
 from ._exceedance.wasserstein import frechet_mean, pairwise_wasserstein, wasserstein
+from ._expectile.backtest import (
+    Backtest,
+    Lagged,
+    backtest,
+    lagged_curves,
+    persistence_forecaster,
+    regression_forecaster,
+)
+from ._expectile.fit import ExpectileFit
+from ._expectile.losses import expectile, expectile_loss, pinball_loss
+from ._expectile.metrics import DerivativeMetric, L2Metric, Metric, PCAMetric
+from ._expectile.regression import expectile_regression, quantile_regression
+from ._expectile.trend import SpatialTrend, spatial_trend

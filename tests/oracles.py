@@ -74,3 +74,30 @@ def assert_derivatives(function, point, rtol=1e-5, step=1e-6):
     gradient = jax.jit(jax.grad(function))(point)
     reverse = sum(jax.tree.leaves(jax.tree.map(np.vdot, gradient, direction)))
     np.testing.assert_allclose([forward, reverse], float(expected), rtol=rtol)
+
+
+def local_expectile(offsets, y, weights, level):
+    """The intercept, by a general-purpose minimiser and then reweighting until the signs hold."""
+    design = np.column_stack([np.ones(len(y)), offsets])
+
+    def tilted(beta):
+        return weights * np.where(y > design @ beta, level, 1 - level)
+
+    beta = optimize.least_squares(
+        lambda beta: np.sqrt(tilted(beta)) * (y - design @ beta),
+        least_squares(design, y, weights),
+        xtol=1e-15,
+        ftol=1e-15,
+        gtol=1e-15,
+    ).x
+    return least_squares(design, y, tilted(beta))[0]
+
+
+def local_quantile(offsets, y, weights, level):
+    """The intercept, by linear programming."""
+    design, identity = np.column_stack([np.ones(len(y)), offsets]), np.eye(len(y))
+    costs = np.r_[np.zeros(design.shape[1]), level * weights, (1 - level) * weights]
+    bounds = [(None, None)] * design.shape[1] + [(0, None)] * 2 * len(y)
+    return optimize.linprog(
+        costs, A_eq=np.c_[design, identity, -identity], b_eq=y, bounds=bounds
+    ).x[0]

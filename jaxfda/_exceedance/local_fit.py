@@ -13,14 +13,12 @@ from .._numerics.checks import as_positive, one_or_each
 from .._numerics.chunks import map_chunks
 from .._numerics.kernels import Kernel, as_kernel
 from .._numerics.linear import contract, ratio, solve_normal, weighted_mean
-from .._numerics.tuning import Tuned, scan_then_minimise, trimmed
+from .._numerics.tuning import Tuned, scan_then_minimise, scored_rows, trimmed
 from .exceedance import Exceedance
 from .fit import FrechetFit, Sample, Smoother, gather, prepare
 from .wasserstein import squared_distance
 
 _MOST_PREDICTORS = 6
-# Tuning scores at most this many curves, each against all others, so its cost is linear in n.
-_MOST_HELD_OUT = 2048
 
 
 class _Training(NamedTuple):
@@ -176,7 +174,7 @@ def _tune(sample: Sample, *, kernel: Kernel) -> Tuned:
     )
     unit = deviation * 5**-0.5 / kernel.deviation
     unit = unit[0] if count == 1 else unit
-    scored = np.unique(np.linspace(0, size - 1, _MOST_HELD_OUT).round().astype(int))
+    scored = scored_rows(size)
     rows = jax.tree.map(lambda leaf: leaf[scored], (sample.x, sample.quantiles, sample.groups))
     training = _LocalLinear(unit, kernel).prepare(sample.x, sample.weights, sample.quantiles)
 
@@ -192,7 +190,7 @@ def _tune(sample: Sample, *, kernel: Kernel) -> Tuned:
         return weighted_mean(errors, sample.weights[scored])
 
     # From windows that hold a handful of curves, to ones so wide that the fit is the global one.
-    return scan_then_minimise(loss, unit * 6 / used.sum(), 16 * unit)
+    return scan_then_minimise(loss, unit * 6 / used.sum(), 16 * unit, kinked=kernel.compact)
 
 
 def _held_out_errors(

@@ -48,7 +48,7 @@ def descend(
 ) -> Descent:
     """Run `optimizer` until `finished(step, gradient, extras)`.
 
-    `evaluate` gives the loss, its gradient and extra arguments for the optimiser. It is called in
+    `evaluate` gives the loss, its gradient and `extras`, which the optimiser is passed. It is called in
     one place only, because it is most of what gets compiled.
     """
     optimizer = optax.with_extra_args_support(optimizer)
@@ -62,8 +62,8 @@ def descend(
             point,
             value=loss,
             grad=gradient,
-            value_fn=lambda p: evaluate(p)[0],
-            **extras,
+            value_fn=lambda p, extras=None: evaluate(p)[0],
+            extras=extras,
         )
         following = constrain(optax.apply_updates(point, updates))
         done = finished(optax.tree.sub(following, point), gradient, extras)

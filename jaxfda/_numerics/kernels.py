@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
 from .arrays import epsilon
+from .linear import root
 
 
 class Kernel(NamedTuple):
@@ -31,6 +32,12 @@ class Kernel(NamedTuple):
             return self.profile(distance)
         inside = jnp.abs(distance) < 1
         return jnp.where(inside, self.profile(jnp.where(inside, distance, 0)), 0)
+
+    def of_square(self, squared: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
+        """The weight at a squared distance. The default kernel needs no root for it."""
+        if self is _KERNELS["epanechnikov"]:
+            return jnp.where(squared < 1, 1 - squared, 0)
+        return self(root(squared))
 
     def product(
         self, distances: list[Array], usable: Bool[Array, "... n"]

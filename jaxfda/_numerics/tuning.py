@@ -16,6 +16,8 @@ from .checks import as_count, as_numbers, as_positive, require, warn
 from .descent import choose, descend, largest, with_step_halving
 from .linear import ratio
 
+_MOST_SCORED = 2048
+
 
 class Tuned(eqx.Module):
     """The result of `tune` or `select_bandwidth`.
@@ -171,39 +173,62 @@ def trimmed(tuned: Tuned) -> Tuned:
     return Tuned(tuned.value, tuned.loss, tuned.converged, tuned.at_edge, *cut, tuned.steps)
 
 
+def scored_rows(count: int) -> np.ndarray:
+    """The rows on which to score a candidate, each against all others.
+
+    At most 2,048, so that tuning takes linear time; drawn at random, since a regular stride could
+    fall in step with a panel's sites.
+    """
+    if count <= _MOST_SCORED:
+        return np.arange(count, dtype=np.int32)
+    return np.sort(np.random.default_rng(0).choice(count, _MOST_SCORED, replace=False)).astype(
+        np.int32
+    )
+
+
 def scan_then_minimise(
     loss: Callable[[Array], Array],
     lower: Float[Array, "*p"],
     upper: Float[Array, "*p"],
     *,
-    patience_from: Any = jnp.inf,
+    kinked: bool = False,
+    patience_from: float = np.inf,
 ) -> Tuned:
     """Choose bandwidths: a geometric scan from `lower` to `upper` against local minima, then descent.
 
-    Several bandwidths are scanned together and then one at a time. Past `patience_from` times
-    `lower`, where evaluations grow costly, a scan stops once the loss is clearly above its best.
+    Several bandwidths are scanned together and then one at a time; and if the loss is `kinked`, as
+    a compact kernel makes it, again more finely, since a descent can stall on a ridge. Past
+    `patience_from` times `lower`, where evaluations grow costly, a scan stops once the loss is
+    clearly above its best.
     """
-    stretch = jnp.log(upper / lower)
-    sweeps = jnp.ones((1, *lower.shape), bool)
-    if lower.size > 1:
-        sweeps = jnp.concatenate([sweeps, jnp.eye(lower.size, dtype=bool)])
+    # Each sweep: which bandwidths move, how far from the best so far, and in what steps (as logarithms).
+    together = np.ones(lower.shape, bool)
+    apart = list(np.eye(lower.size, dtype=bool)) if lower.size > 1 else []
+    sweeps = [(together, np.inf, 0.47), *((moving, np.inf, 1.1) for moving in apart)]
+    if kinked:
+        sweeps += [(moving, reach, reach / 3) for reach in (0.6, 0.15, 0.04) for moving in apart]
 
-    def sweep(found: tuple[Array, Array], moving: Array) -> tuple[tuple[Array, Array], None]:
-        stride = jnp.where(moving.all(), jnp.log(1.6), jnp.log(3.0))
-        count = jnp.clip(jnp.ceil(jnp.nan_to_num(stretch.max()) / stride), 1, 40)
+    def sweep(
+        found: tuple[Array, Array], plan: tuple[Array, ...]
+    ) -> tuple[tuple[Array, Array], None]:
+        moving, reach, stride = plan
+        first = jnp.maximum(lower, found[0] * jnp.exp(-reach))
+        stretch = jnp.log(jnp.minimum(upper, found[0] * jnp.exp(reach)) / first)
+        count = jnp.clip(jnp.round(jnp.nan_to_num(stretch.max()) / stride), 1, 40)
 
         def advance(state: tuple[Array, ...]) -> tuple[Array, ...]:
             step, best, least, _ = state
-            factor = jnp.exp(stretch * step / count)
-            trial = jnp.where(moving, lower * factor, best)
+            trial = jnp.where(moving, first * jnp.exp(stretch * step / count), best)
             value = loss(trial)
             best, least = choose(value < least, (trial, value), (best, least))
-            return step + 1, best, least, (factor.min() > patience_from) & (value > 1.02 * least)
+            costly = jnp.all(trial > patience_from * lower)
+            return step + 1, best, least, costly & (value > 1.02 * least)
 
         state = jnp.zeros(()), *found, jnp.array(False)
         return jax.lax.while_loop(lambda s: (s[0] <= count) & ~s[3], advance, state)[1:3], None
 
-    (best, _), _ = jax.lax.scan(sweep, (upper, jnp.array(jnp.inf, float)), sweeps)
+    plans = tuple(np.array(column) for column in zip(*sweeps, strict=True))
+    (best, _), _ = jax.lax.scan(sweep, (upper, jnp.array(jnp.inf, float)), plans)
     # A bandwidth is not worth knowing to better than a small fraction of a per cent.
     return minimise(loss, best, lower, upper, tolerance=1e-3, forward=True)
 

@@ -1,0 +1,71 @@
+"""Bring curves to one grid by joining their readings with lines."""
+
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float
+
+from .._numerics.arrays import everywhere, is_concrete, shortcut, staged, view
+from .._numerics.chunks import map_rows
+from .._numerics.linear import ratio
+from .._numerics.ordering import at, bisect, positions
+from .._numerics.precise import Precise
+from .batch import equally_spaced
+from .sampling import Sampling
+
+# A curve that covers less of the grid than this would be mostly invented.
+LEAST_COVERED = 0.5
+
+
+def common_grid(sampling: Sampling, most: int = 256) -> Precise:
+    """The curves' own times if they share them, or else equal steps over their joint span. Shape `(N,)`."""
+    times = sampling.times
+    if times.shape[0] == 1 and not (is_concrete(times) and np.isnan(times.value).any()):
+        return times.map(lambda part: view(part)[0]).placed()
+    xp = np if is_concrete(sampling) else jnp
+    ends = equally_spaced(sampling, 2).times.map(xp.asarray)
+    elapsed = xp.where(xp.asarray(sampling.span)[:, None] > 0, ends.value, np.nan)
+    rows = xp.nanargmin(elapsed[:, 0]), xp.nanargmax(elapsed[:, 1])
+    joint = ends.map(lambda part: xp.stack([part[rows[0], 0], part[rows[1], 1]])[None])
+    whole = sampling._replace(times=joint, present=np.ones((1, 2), bool))
+    return (
+        equally_spaced(whole, min(times.shape[1], most))
+        .times.map(lambda part: view(part)[0])
+        .placed()
+    )
+
+
+@staged
+def align(values: Array, sampling: Sampling, grid: Precise) -> Float[Array, "n G"]:
+    """Values at the grid's times, held level past a curve's ends. A curve that misses most of it is NaN."""
+
+    def interpolated() -> Array:
+        return map_rows(
+            _interpolate, (values, sampling), grid, cost=4 * (values.shape[1] + grid.shape[0])
+        )
+
+    if sampling.times.shape[1:] != grid.shape:
+        return interpolated()
+    same = everywhere(sampling.times.map(view) - grid.map(view) == 0) & everywhere(sampling.present)
+    return shortcut(same, lambda: values, interpolated, len(values))
+
+
+def _interpolate(row: tuple[Array, Sampling], grid: Precise) -> Array:
+    values, sampling = row
+    order, count = positions(sampling.present), sampling.present.sum()
+    times = sampling.times.map(lambda part: at(part, order))
+    after = bisect(
+        lambda k: (k < count) & (times.map(lambda part: at(part, k)) - grid <= 0),
+        len(order),
+        grid.shape,
+    )
+    left, right = jnp.maximum(after - 1, 0), jnp.minimum(after, count - 1)
+    progress = jnp.nan_to_num(ratio(grid - times[left], times[right] - times[left]))
+    low, high = (at(jnp.nan_to_num(values), order[index]) for index in (left, right))
+    span = grid[-1] - grid[0]
+    covered = jnp.minimum(times[count - 1] - grid[0], span) - jnp.maximum(times[0] - grid[0], 0)
+    usable = (
+        (count > 0)
+        & (covered >= LEAST_COVERED * span)
+        & ~jnp.any(sampling.present & jnp.isnan(values))
+    )
+    return jnp.where(usable, low + progress * (high - low), jnp.nan)

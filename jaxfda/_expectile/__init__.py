@@ -1,0 +1,1 @@
+"""Expectile and quantile regression of a number on a curve."""

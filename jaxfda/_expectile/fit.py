@@ -1,0 +1,273 @@
+"""A fitted expectile or quantile regression."""
+
+from typing import Any, NamedTuple, Self
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Float, Int
+
+from .._curves.alignment import align
+from .._curves.curves import Curves, as_curves
+from .._curves.pairing import in_curve_order
+from .._numerics.arrays import (
+    bucket,
+    compiled,
+    everywhere,
+    is_concrete,
+    shortcut,
+    staged,
+    to_jax,
+    view,
+)
+from .._numerics.checks import check_size, flagged, missing, warn
+from .._numerics.chunks import map_rows
+from .._numerics.linear import weighted_mean
+from .._numerics.precise import Precise
+from .._numerics.tuning import scored_rows
+from .local import Reach, Recipe, held_out_errors, predict_at
+from .metrics import Embedding
+from .neighbours import Geometry, Points, Training
+from .trend import SpatialTrend, as_sites
+
+
+class Trends(NamedTuple):
+    curves: SpatialTrend
+    response: SpatialTrend
+
+
+class Selection(NamedTuple):
+    """The numbers of neighbours that were tried, and the cross-validated error of each."""
+
+    candidates: Int[Array, " c"]
+    errors: Float[Array, " c"]
+
+
+class ExpectileFit(eqx.Module):
+    """The result of `expectile_regression` or `quantile_regression`.
+
+    Attributes:
+        level: The level or levels predicted.
+        selection: For a cross-validated k, the `candidates` and their `errors`; otherwise None.
+        trends: With `sites`, the `SpatialTrend` of the `curves` and of the `response`; otherwise None.
+    """
+
+    level: Float[Array, "*m"]
+    selection: Selection | None
+    trends: Trends | None
+    reach: Reach
+    grid: Precise
+    embedding: Embedding
+    geometry: Geometry
+    training: Training
+    floor: Float[Array, ""]
+    """The least value that a prediction may take."""
+    recipe: Recipe = eqx.field(static=True)
+    most_neighbours: int = eqx.field(static=True)
+    time_unit: str | None = eqx.field(static=True)
+
+    def predict(self, curves: Curves, *, sites: Any = None) -> Float[Array, "n *m"]:
+        """The prediction for each curve: `(n,)`, or `(n, levels)` for a vector of levels.
+
+        A curve with no training curve within the bandwidth gives NaN, with a warning. `sites` is
+        needed if, and only if, the fit was given them.
+        """
+        predictions, converged = self._solve(curves, sites)
+        if len(empty := missing(predictions)):
+            warn(
+                f"The prediction is NaN for {curves.labels.name(empty)}: no training curve or site is within "
+                "the bandwidth, or the readings cover under half of the training curves' times."
+            )
+        if is_concrete(converged) and len(
+            stuck := np.setdiff1d(
+                flagged(~np.asarray(converged).reshape(len(curves), -1).all(1)), empty
+            )
+        ):
+            warn(
+                f"The solver had not converged for {curves.labels.name(stuck)}. Try the default `optimizer`."
+            )
+        return predictions
+
+    def converged(self, curves: Curves, *, sites: Any = None) -> Bool[Array, "n *m"]:
+        """Whether the solve behind each of `predict`'s numbers reached the minimiser."""
+        return self._solve(curves, sites)[1]
+
+    @property
+    def neighbours(self) -> Int[Array, ""] | None:
+        """k, or None if the bandwidth is fixed."""
+        return self.reach.neighbours
+
+    @property
+    def bandwidth(self) -> Float[Array, ""] | None:
+        """The fixed bandwidth, or None if it follows the neighbours."""
+        return self.reach.bandwidth
+
+    @property
+    def cv_error(self) -> Float[Array, ""]:
+        """The mean squared error of the level-0.5 fit on held-out curves, or held-out groups.
+
+        It is differentiable in a fixed bandwidth, so `tune` can minimise it.
+        """
+        if self.selection is not None:
+            return to_jax(view(self.selection.errors).min())
+        reach = jax.tree.map(lambda leaf: view(leaf).reshape(1), self.reach)
+        errors = cross_validate(
+            self.geometry, self.training, reach, recipe=self.recipe, capacity=self._capacity()
+        )
+        return to_jax(view(errors)[0])
+
+    @property
+    def groups(self) -> Int[Array, " n"]:
+        return self.training.groups
+
+    @property
+    def weights(self) -> Float[Array, " n"]:
+        return self.training.weights
+
+    def reweighted(self, weights: Float[Array, " n"]) -> Self:
+        """The same model, with its tuning and its metric's basis kept, fitted under other `weights`."""
+        training, trends = self.training._replace(weights=weights), self.trends
+        if trends is not None:
+            trends = Trends(*(trend.reweighted(weights) for trend in trends))
+            points = as_points(trends.curves.residuals(), self.embedding, self.geometry)
+            training = training._replace(points=points, y=trends.response.residuals())
+        return eqx.tree_at(
+            lambda fit: (fit.training, fit.trends),
+            self,
+            (training, trends),
+            is_leaf=lambda x: x is None,
+        )
+
+    def __repr__(self) -> str:
+        reach = (
+            f"bandwidth {self.bandwidth}"
+            if self.neighbours is None
+            else f"{self.neighbours} neighbours"
+        )
+        return f"ExpectileFit(level {self.level}, {reach})"
+
+    def _capacity(self) -> int:
+        known = self.neighbours is not None and is_concrete(self.neighbours)
+        return capacity(
+            int(view(self.neighbours)) if known else self.most_neighbours,
+            self.training,
+            self.recipe,
+        )
+
+    def _solve(self, curves: Curves, sites: Any) -> tuple[Array, Array]:
+        curves = as_curves(curves)
+        check_size(
+            (len(curves), *self.level.shape), "The predictions", "Predict fewer curves at once."
+        )
+        if curves.time_unit and self.time_unit and curves.time_unit != self.time_unit:
+            raise ValueError(
+                f"`curves` are timed in {curves.time_unit}, but the training curves in {self.time_unit}."
+            )
+        if (sites is None) != (self.trends is None):
+            raise ValueError(
+                "`predict` needs `sites` if the fit was given them, and takes none otherwise."
+            )
+        shifts = None
+        if self.trends is not None:
+            trend = self.trends.response
+            sites = as_sites(
+                in_curve_order(sites, curves.labels, "sites"),
+                trend.space,
+                trend.totals.sites.shape[1],
+            )
+            if len(sites) != len(curves):
+                raise ValueError(
+                    f"`sites` must have a row for each of the {len(curves)} curves, but has {len(sites)}."
+                )
+            shifts = tuple(trend.at(Precise.of(sites)) for trend in self.trends)
+        rows = align(curves.values, curves.sampling, self.grid), shifts
+        shared = self.embedding, self.geometry, self.training, self.reach, self.level, self.floor
+        return _predict(rows, shared, recipe=self.recipe, capacity=self._capacity())
+
+
+def capacity(neighbours: int, training: Training, recipe: Recipe) -> int:
+    """How many slots a neighbourhood needs. A kernel with no edge weighs every curve."""
+    size = len(training.y)
+    return min(bucket(neighbours), size) if neighbours and recipe.kernel.compact else size
+
+
+@compiled
+def as_points(values: Float[Array, "... N"], embedding: Embedding, geometry: Geometry) -> Points:
+    own = geometry.metric is not None or geometry.locating is not None
+    return Points(
+        embedding.coordinates(values).T, embedding.scores(values).T, values.T if own else None
+    )
+
+
+@staged
+def cross_validate(
+    geometry: Geometry, training: Training, reach: Reach, *, recipe: Recipe, capacity: int
+) -> Float[Array, " c"]:
+    scored = scored_rows(len(training.y))
+    candidates = len(jax.tree.leaves(reach)[0])
+    cost = (len(training.y) * _search_cost(training) + candidates * capacity) // 4
+    errors = map_rows(
+        held_out_errors,
+        scored,
+        geometry,
+        training,
+        reach,
+        cost=cost,
+        recipe=recipe,
+        capacity=capacity,
+    )
+    return _mean_error(errors, training.weights, scored)
+
+
+@compiled
+def _mean_error(errors: Array, weights: Array, scored: Array) -> Array:
+    return weighted_mean(errors, weights[scored])
+
+
+def _search_cost(training: Training) -> int:
+    return 1 + max(len(leaf) for leaf in jax.tree.leaves(training.points)) // 8
+
+
+@staged
+def _predict(rows: tuple, shared: tuple, *, recipe: Recipe, capacity: int) -> tuple[Array, Array]:
+    training, levels = shared[2], shared[4]
+    size = len(training.y)
+
+    def solve(capacity: int) -> tuple[Array, ...]:
+        cost = (
+            size * _search_cost(training) + capacity * levels.size * (1 + len(training.resolution))
+        ) // 2
+        return map_rows(_predict_one, rows, *shared, cost=cost, recipe=recipe, capacity=capacity)
+
+    *found, whole = solve(capacity)
+    if capacity == size:
+        return tuple(found)
+    # Only among duplicates can more curves share the weight than there are slots.
+    return shortcut(everywhere(whole), lambda: tuple(found), lambda: solve(size)[:2], len(whole))
+
+
+def _predict_one(
+    row: tuple,
+    embedding: Embedding,
+    geometry: Geometry,
+    training: Training,
+    reach: Reach,
+    levels: Array,
+    floor: Array,
+    **options: Any,
+) -> tuple[Array, ...]:
+    values, shifts = row
+    curve_trend, response_trend = (0, 0) if shifts is None else shifts
+    values = values - curve_trend
+    sound = ~jnp.isnan(values).any()
+    query = as_points(jnp.where(sound, values, embedding.mean), embedding, geometry)
+    predictions, converged, whole = predict_at(
+        query, geometry, training, reach, levels.reshape(-1), **options
+    )
+    predictions = jnp.where(sound, predictions + response_trend, jnp.nan).reshape(levels.shape)
+    return (
+        jnp.where(predictions < floor, floor, predictions),
+        converged.reshape(levels.shape) & sound,
+        whole | ~sound,
+    )

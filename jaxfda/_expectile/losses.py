@@ -1,0 +1,75 @@
+"""Asymmetric losses, and the sample expectile."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float
+
+from .._numerics.arrays import compiled, is_concrete, pad, padded_length, to_jax
+from .._numerics.checks import as_numbers, as_share, as_weights, require, warn
+from .newton import fit_expectile
+from .problem import Problem
+
+
+def expectile_loss(residual: Any, level: Any) -> Float[Array, "..."]:
+    """|level − 1{residual ≤ 0}| × residual², elementwise. Positive residuals weigh `level`.
+
+    Examples:
+        >>> print(fda.expectile_loss([-2.0, 2.0], 0.9))
+        [0.4 3.6]
+    """
+    return _loss(
+        to_jax(as_numbers(residual, "residual")), to_jax(as_share(level, "level")), power=2
+    )
+
+
+def pinball_loss(residual: Any, level: Any) -> Float[Array, "..."]:
+    """|level − 1{residual ≤ 0}| × |residual|, elementwise.
+
+    Examples:
+        >>> print(fda.pinball_loss([-2.0, 2.0], 0.9))
+        [0.2 1.8]
+    """
+    return _loss(
+        to_jax(as_numbers(residual, "residual")), to_jax(as_share(level, "level")), power=1
+    )
+
+
+def expectile(y: Any, level: Any, *, weights: Any = None) -> Float[Array, "*levels"]:
+    """The number e that minimises Σ wᵢ `expectile_loss`(yᵢ − e, level). Level 0.5 gives the mean.
+
+    Args:
+        y: A sample, `(n,)`. NaN is an absent value.
+        level: A number strictly between 0 and 1, or several.
+        weights: Non-negative weights, one for each value.
+
+    Examples:
+        >>> print(fda.expectile([0.0, 10.0], [0.5, 0.9]))
+        [5. 9.]
+    """
+    y = require(as_numbers(y, "y"), lambda x: abs(x) != np.inf, "y", "finite or NaN")
+    if y.ndim != 1 or y.size == 0:
+        raise ValueError(
+            f"`y` must have shape (n,), not {y.shape}. For many samples use `jax.vmap`."
+        )
+    size = padded_length(y, 0)
+    weights = pad(as_weights(weights, len(y), "value"), size, 0)
+    result = _expectile(to_jax(pad(y, size, 0)), weights, to_jax(as_share(level, "level")))
+    if is_concrete(result) and np.isnan(np.asarray(result)).any():
+        warn("The expectile is NaN: `y` has no value with any weight.")
+    return result
+
+
+@compiled
+def _loss(residual: Array, level: Array, *, power: int) -> Array:
+    return jnp.where(residual > 0, level, 1 - level) * jnp.abs(residual) ** power + 0 * level
+
+
+@compiled
+def _expectile(y: Array, weights: Array, levels: Array) -> Array:
+    weights = jnp.where(jnp.isnan(y), 0, weights)
+    problem = Problem.of(jnp.zeros((0, len(y))), jnp.nan_to_num(y), weights, jnp.zeros(0))
+    values, _ = jax.vmap(lambda level: fit_expectile(problem, level, None))(levels.reshape(-1))
+    return jnp.where((weights.sum() > 0) & (levels > 0), values.reshape(levels.shape), jnp.nan)

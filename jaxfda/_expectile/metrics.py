@@ -1,0 +1,191 @@
+"""Distances between curves. Each built-in one is Euclidean in coordinates that are linear in the curve."""
+
+import abc
+from typing import Any, NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Float
+
+from .._curves.alignment import align, common_grid
+from .._curves.curves import Curves, as_curves
+from .._numerics.arrays import AnyArray, compiled, eagerly, epsilon, is_concrete, to_jax, view
+from .._numerics.checks import as_count, check_size
+from .._numerics.chunks import map_rows
+from .._numerics.components import principal_axes
+from .._numerics.linear import contract, ratio, root, weighted_mean
+from .._numerics.precise import Precise
+from .splines import derivative_basis
+
+
+class Embedding(NamedTuple):
+    """A metric as learnt from training curves."""
+
+    mean: Float[Array, " N"]
+    transform: Float[Array, " N"] | Float[Array, "N d"]
+    """Takes a centred curve to its coordinates: a weight for each time, or a matrix."""
+    axes: Float[Array, "N q"]
+    """Takes a centred curve to its principal scores."""
+    resolution: Float[Array, " q"]
+    """The rounding error of those scores."""
+
+    def coordinates(self, values: Float[Array, "... N"]) -> Float[Array, "... d"]:
+        return _apply(values - self.mean, self.transform)
+
+    def scores(self, values: Float[Array, "... N"]) -> Float[Array, "... q"]:
+        return _apply(values - self.mean, self.axes)
+
+
+class Metric(eqx.Module):
+    """A distance between curves on a common grid."""
+
+    def prepare(self, times: Float[AnyArray, " N"]) -> Any:
+        """What the metric needs from the grid alone: here the roots of the trapezoid weights."""
+        xp = np if is_concrete(times) else jnp
+        steps = xp.diff(times)
+        return xp.sqrt((xp.pad(steps, (1, 0)) + xp.pad(steps, (0, 1))) / 2)
+
+    @abc.abstractmethod
+    def learn(
+        self, prepared: Any, values: Float[Array, "n N"], used: Bool[Array, " n"], axes: int
+    ) -> tuple[Array, Array]:
+        """An `Embedding`'s `transform` and `axes`."""
+
+    def distances(self, training: Curves, curves: Curves | None = None) -> Float[Array, "n k"]:
+        """The distance from each training curve to each of `curves`, by default the same ones.
+
+        Any basis comes from `training` alone.
+        """
+        training = as_curves(training, "training")
+        curves = training if curves is None else as_curves(curves)
+        check_size(
+            (len(training), len(curves)),
+            "The distance matrix",
+            "Compare a part of the curves at a time.",
+        )
+        grid = common_grid(training.sampling)
+        rows, columns = (align(batch.values, batch.sampling, grid) for batch in (training, curves))
+        embedding = embed(self, prepare_grid(self, grid), rows, None, axes=0)
+        return map_rows(_distances_to, rows, embedding, columns, cost=columns.size)
+
+
+class L2Metric(Metric):
+    """The root of the integrated squared difference, by the trapezoid rule."""
+
+    def learn(self, prepared: Array, values: Array, used: Array, axes: int) -> tuple[Array, Array]:
+        return prepared, _axes(prepared, _centred(values, used), axes)
+
+
+class PCAMetric(Metric):
+    """The L² distance within the leading principal components of the training curves.
+
+    Attributes:
+        components: How many components count.
+        centre: Whether they are those of the covariance. False takes those of the raw second
+            moments and weighs the ends of the grid fully, as R's fda.usc does; its distances are
+            these divided by the root of the grid's spacing.
+    """
+
+    components: int = eqx.field(
+        static=True, default=3, converter=lambda x: as_count(x, "components", 1)
+    )
+    centre: bool = eqx.field(static=True, default=True)
+
+    def prepare(self, times: AnyArray) -> Any:
+        xp = np if is_concrete(times) else jnp
+        return super().prepare(times) if self.centre else xp.sqrt(xp.asarray(xp.gradient(times)))
+
+    def learn(self, prepared: Array, values: Array, used: Array, axes: int) -> tuple[Array, Array]:
+        data = _centred(values, used) if self.centre else values * used[:, None]
+        leading = _axes(prepared, data, max(axes, self.components))
+        return leading[:, : self.components], leading[:, :axes]
+
+
+class DerivativeMetric(Metric):
+    """The L² distance between derivatives, which ignores polynomials of lower degree.
+
+    Curves are fitted by splines. Each mode of the fit is then shrunk by the share of its variance
+    over the training curves that is noise, so the roughest modes count only if they hold signal.
+
+    Attributes:
+        order: Which derivative, from 1 to 3.
+        knots: The most interior knots to use. A short grid gets fewer.
+    """
+
+    order: int = eqx.field(static=True, default=2, converter=lambda x: as_count(x, "order", 1, 3))
+    knots: int = eqx.field(static=True, default=20, converter=lambda x: as_count(x, "knots"))
+
+    def prepare(self, times: AnyArray) -> Any:
+        if len(times) < self.order + 3:
+            raise ValueError(
+                f"A derivative of order {self.order} needs curves of at least {self.order + 3} readings."
+            )
+        return derivative_basis(
+            times, self.order, max(min(self.knots, 2 * len(times) // 3 - self.order - 3), 0)
+        )
+
+    def learn(
+        self, prepared: tuple[Array, Array], values: Array, used: Array, axes: int
+    ) -> tuple[Array, Array]:
+        modes, roughness = prepared
+        centred = _centred(values, used)
+        amplitudes = _apply(centred, modes)
+        noise = ratio(
+            jnp.sum((centred - _apply(amplitudes, modes.T)) ** 2), len(modes) - modes.shape[1]
+        )
+        variance = jnp.sum(amplitudes**2, 0)
+        # A mode of pure noise exceeds its expected variance by four standard errors too rarely to matter.
+        signal = variance > noise * (1 + 4 * jnp.sqrt(2 / jnp.maximum(used.sum() - 1, 1)))
+        transform = modes * roughness * jnp.where(signal, 1 - ratio(noise, variance), 0)
+        return transform, _axes(transform, centred, axes)
+
+
+def prepare_grid(metric: Metric, grid: Precise) -> Any:
+    if grid.shape[0] < 2:
+        raise ValueError("`curves` need at least two readings each to have distances.")
+    with eagerly(grid):
+        times = grid.value - grid.value[0] if is_concrete(grid) else grid - grid[0]
+        return jax.tree.map(to_jax, metric.prepare(view(times)))
+
+
+@compiled
+def embed(
+    metric: Metric, prepared: Any, values: Array, used: Array | None, *, axes: int
+) -> Embedding:
+    """Learn a metric from the rows of `values` that are used and not NaN."""
+    used = ~jnp.isnan(values).any(1) & (True if used is None else used)
+    values = jnp.where(used[:, None], values, 0)
+    transform, directions = metric.learn(prepared, values, used, axes)
+    lengths = jnp.linalg.norm(jax.lax.stop_gradient(directions), axis=0)
+    resolution = 4 * epsilon() * jax.lax.stop_gradient(jnp.abs(values).max()) * lengths
+    return Embedding(weighted_mean(values, used * 1.0), transform, directions, resolution)
+
+
+def squared_distances(points: Float[Array, "d n"], query: Float[Array, " d"]) -> Float[Array, " n"]:
+    """By differences rather than a Gram matrix, so that duplicates are at distance zero."""
+    if len(points) <= 8:  # One fused loop over the points, which a short reduction would prevent.
+        return sum(((row - at) ** 2 for row, at in zip(points, query, strict=True)), jnp.zeros(()))
+    return jnp.sum((points - query[:, None]) ** 2, 0)
+
+
+def _distances_to(values: Array, embedding: Embedding, columns: Array) -> Array:
+    return root(squared_distances(embedding.coordinates(columns).T, embedding.coordinates(values)))
+
+
+def _apply(values: Array, transform: Array) -> Array:
+    return (
+        values * transform if transform.ndim == 1 else contract("...i,ij->...j", values, transform)
+    )
+
+
+def _centred(values: Array, used: Array) -> Array:
+    return jnp.where(used[:, None], values - weighted_mean(values, used * 1.0), 0)
+
+
+def _axes(transform: Array, data: Array, count: int) -> Array:
+    if count == 0:
+        return jnp.zeros((len(transform), 0))
+    axes = principal_axes(_apply(data, transform), count)
+    return transform[:, None] * axes if transform.ndim == 1 else _apply(transform, axes)

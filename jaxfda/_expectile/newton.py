@@ -1,0 +1,73 @@
+"""Minimise the asymmetric squared loss through optax, and differentiate at the solution."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+from jaxtyping import Array, Bool, Float
+
+from .._numerics.arrays import epsilon
+from .._numerics.descent import descend, largest, with_step_halving
+from .._numerics.linear import solve_normal
+from .problem import Problem
+
+
+def _solve(hessian: list[list[Array]], gradient: Array) -> Array:
+    return jnp.stack(solve_normal(hessian, list(gradient))[0])
+
+
+def _newton_step(updates: Any, state: Any, params: Any = None, **given: Any) -> tuple[Array, Any]:
+    return -_solve(given["extras"]["hessian"], updates), state
+
+
+# The loss is quadratic between changes of sign, so Newton's method lands on the exact minimiser.
+# At extreme levels full steps can cycle, which halving cures.
+_DAMPED_NEWTON = with_step_halving(
+    optax.GradientTransformationExtraArgs(optax.init_empty_state, _newton_step)
+)
+
+
+def _evaluate(
+    problem: Problem, level: Array, coefficients: Array
+) -> tuple[Array, Array, dict[str, Any]]:
+    residuals = problem.residuals(coefficients)
+    # This scaling keeps the curvature near 1 at any level, so one learning rate suits them all.
+    weights = (
+        problem.weights
+        * jnp.where(residuals > 0, level, 1 - level)
+        / jax.lax.stop_gradient(jnp.sqrt(level * (1 - level)))
+    )
+    columns = list(problem.regressors)
+    hessian = [[jnp.sum(weights * a * b) for b in columns[: i + 1]] for i, a in enumerate(columns)]
+    gradient = -jnp.sum(problem.regressors * (weights * residuals), -1)
+    return jnp.sum(weights * residuals**2) / 2, gradient, {"hessian": hessian}
+
+
+def fit_expectile(
+    problem: Problem, level: Float[Array, ""], optimizer: optax.GradientTransformation | None
+) -> tuple[Float[Array, ""], Bool[Array, ""]]:
+    """The prediction, and whether the optimiser reached the minimiser."""
+    fixed = jax.lax.stop_gradient((problem, level))
+    tolerance = max(0.1 * epsilon() ** 0.5, 0 if optimizer is None else 1e-6)
+
+    def finished(step: Array, gradient: Array, extras: dict[str, Any]) -> Array:
+        return largest(_solve(extras["hessian"], gradient)) <= tolerance
+
+    result = descend(
+        lambda coefficients: _evaluate(*fixed, coefficients),
+        fixed[0].least_squares(),
+        _DAMPED_NEWTON if optimizer is None else optimizer,
+        finished=finished,
+        max_steps=200 if optimizer is None else 5000,
+    )
+    # At the solution, coefficients move as the gradient's zero does.
+    coefficients = jax.lax.custom_root(
+        lambda coefficients: _evaluate(problem, level, coefficients)[1],
+        result.point,
+        solve=lambda _, found: found,
+        tangent_solve=lambda linear, change: _solve(
+            [list(row) for row in jax.jacfwd(linear)(jnp.zeros_like(change))], change
+        ),
+    )
+    return problem.predict(coefficients), result.converged

@@ -1,0 +1,106 @@
+"""Minimise the pinball loss exactly, by walking from vertex to vertex.
+
+A minimiser fits p of the points exactly. Each step releases one of them, slides along the edge that
+this opens for as long as the loss falls, and takes up the point at which it stops.
+"""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jaxtyping import Array, Bool, Float, Int
+
+from .._numerics.arrays import epsilon
+from .._numerics.descent import descend, largest
+from .._numerics.ordering import kth_smallest
+from .problem import Problem
+
+
+class _Vertex(NamedTuple):
+    edges: Float[Array, "p k"]
+    """How each fitted value rises as one held point's does, while the others stay."""
+    residuals: Float[Array, " k"]
+    held: Int[Array, " p"]
+    """The points fitted exactly; −1 until one has been found."""
+    optimal: Bool[Array, ""]
+    steps: Int[Array, ""]
+
+
+def fit_quantile(
+    problem: Problem, level: Float[Array, ""], optimizer: optax.GradientTransformation | None
+) -> tuple[Float[Array, ""], Bool[Array, ""]]:
+    """The prediction, and whether the walk reached an optimal vertex."""
+    start = jax.lax.stop_gradient(problem).least_squares()
+    if optimizer is not None:
+        start = _approach(
+            jax.lax.stop_gradient(problem), jax.lax.stop_gradient(level), start, optimizer
+        )
+    fixed, level = jax.lax.stop_gradient((problem, level))
+    count, size = problem.regressors.shape
+    weights, identified = fixed.weights, jnp.any(fixed.regressors != 0, -1)
+
+    def pivot(vertex: _Vertex) -> _Vertex:
+        edges, residuals, held = vertex[:3]
+        pull = weights * jnp.where(residuals > 0, level, jnp.where(residuals < 0, level - 1, 0))
+        gain, own = jnp.sum(edges * pull, -1), jnp.where(held >= 0, weights[held], 0)
+        # The rates at which the loss falls as each held point's fit rises, and as it drops.
+        rates = jnp.stack([gain - own * (1 - level), -gain - own * level])
+        rounding = 16 * epsilon() * jnp.sum(jnp.abs(edges * pull), -1)
+        urgency = jnp.where(
+            identified, jnp.where(held < 0, jnp.inf, rates.max(0) - rounding), -jnp.inf
+        )
+        released = jnp.argmax(urgency)
+        rises = rates[0, released] >= rates[1, released]
+        edge = jnp.where(rises, edges[released], -edges[released])
+
+        # Each residual that changes sign on the way takes its share off that rate.
+        ahead = (weights > 0) & (residuals * edge > 0) & (jnp.abs(edge) > 100 * epsilon())
+        distance = jnp.where(ahead, residuals / jnp.where(ahead, edge, 1), jnp.inf)
+        stop = kth_smallest(distance, rates[:, released].max(), weights * jnp.abs(edge))
+        taken = jnp.argmax(distance == stop).astype(jnp.int32)
+        edge /= edge[taken]
+        edges = (edges - edges[:, taken, None] * edge).at[released].set(edge)
+        residuals = (residuals - residuals[taken] * edge).at[taken].set(0)
+        optimal = (urgency[released] <= 0) | ~ahead.any()
+        moved = (
+            edges.at[:, taken].set(jnp.arange(count) == released),
+            residuals,
+            held.at[released].set(taken),
+        )
+        return _Vertex(*moved[:2], jnp.where(optimal, held, moved[2]), optimal, vertex.steps + 1)
+
+    # Ties would let the walk stall, so it runs on slightly jittered responses.
+    jitter = epsilon() ** 0.65 * np.random.default_rng(0).uniform(-1, 1, size)
+    first = _Vertex(
+        fixed.regressors,
+        fixed.residuals(start) + jitter,
+        jnp.full(count, -1, jnp.int32),
+        jnp.array(False),
+        jnp.array(0),
+    )
+    vertex = jax.lax.while_loop(lambda v: ~v.optimal & (v.steps < 100 * count), pivot, first)
+
+    # The fit through the held points' true values is exact, and carries the derivatives.
+    found = vertex.held >= 0
+    system = jnp.where(found[:, None], problem.regressors.T[vertex.held], jnp.eye(count))
+    coefficients = jnp.linalg.solve(system, jnp.where(found, problem.response[vertex.held], 0))
+    return problem.predict(coefficients), vertex.optimal & jnp.all(found == identified)
+
+
+def _approach(
+    problem: Problem, level: Array, start: Array, optimizer: optax.GradientTransformation
+) -> Array:
+    """Where a user's optimiser gets to. It cannot land on a vertex, so the walk finishes from there."""
+
+    def loss(coefficients: Array) -> Array:
+        residuals = problem.residuals(coefficients)
+        return jnp.sum(problem.weights * residuals * jnp.where(residuals > 0, level, level - 1))
+
+    def evaluate(coefficients: Array) -> tuple[Array, Array, dict]:
+        return *jax.value_and_grad(loss)(coefficients), {}
+
+    return descend(
+        evaluate, start, optimizer, finished=lambda step, *_: largest(step) < 1e-4, max_steps=200
+    ).point
