@@ -1,12 +1,10 @@
 """Differentiable statistics for curves: exceedance, Fréchet regression and expectiles."""
 
+from . import datasets, plot, simulate
 from ._curves.bandwidth import loo_error, select_bandwidth
 from ._curves.curves import Curves
+from ._curves.denoise import denoise
 from ._curves.smoothing import smooth
-from ._numerics.checks import JaxfdaWarning
-from ._numerics.monotone import project_monotone
-from ._numerics.tuning import Tuned, tune
-from . import datasets
 from ._exceedance.events import Spells, joint_exceedance, spells
 from ._exceedance.exceedance import Exceedance
 from ._exceedance.fit import FrechetFit
@@ -24,6 +22,67 @@ from ._expectile.backtest import (
 )
 from ._expectile.fit import ExpectileFit
 from ._expectile.losses import expectile, expectile_loss, pinball_loss
-from ._expectile.metrics import DerivativeMetric, L2Metric, Metric, PCAMetric
+from ._expectile.metrics import DerivativeMetric, L2Metric, PCAMetric
 from ._expectile.regression import expectile_regression, quantile_regression
 from ._expectile.trend import SpatialTrend, spatial_trend
+from ._inference.bands import Band, bootstrap_band
+from ._inference.conformal import conformal_band, conformal_radius
+from ._inference.monte_carlo import monte_carlo
+from ._inference.significance import FrechetTest, frechet_test
+from ._numerics.checks import JaxfdaWarning
+from ._numerics.monotone import project_monotone
+from ._numerics.tuning import Tuned, tune
+
+__all__ = [
+    "Backtest",
+    "Band",
+    "Curves",
+    "DerivativeMetric",
+    "Exceedance",
+    "ExpectileFit",
+    "FrechetFit",
+    "FrechetTest",
+    "GlobalFrechetFit",
+    "JaxfdaWarning",
+    "L2Metric",
+    "Lagged",
+    "LocalFrechetFit",
+    "PCAMetric",
+    "SpatialTrend",
+    "Spells",
+    "Tuned",
+    "backtest",
+    "bootstrap_band",
+    "conformal_band",
+    "conformal_radius",
+    "datasets",
+    "denoise",
+    "exceedance",
+    "expectile",
+    "expectile_loss",
+    "expectile_regression",
+    "frechet_mean",
+    "frechet_test",
+    "global_frechet",
+    "joint_exceedance",
+    "lagged_curves",
+    "local_frechet",
+    "loo_error",
+    "monte_carlo",
+    "pairwise_wasserstein",
+    "persistence_forecaster",
+    "pinball_loss",
+    "plot",
+    "pool",
+    "project_monotone",
+    "quantile_regression",
+    "regression_forecaster",
+    "select_bandwidth",
+    "simulate",
+    "smooth",
+    "soft_exceedance",
+    "spatial_trend",
+    "spells",
+    "tune",
+    "wasserstein",
+]

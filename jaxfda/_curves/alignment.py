@@ -4,7 +4,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from .._numerics.arrays import everywhere, is_concrete, shortcut, staged, view
+from .._numerics.arrays import epsilon, everywhere, is_concrete, shortcut, staged, view
 from .._numerics.chunks import map_rows
 from .._numerics.linear import ratio
 from .._numerics.ordering import at, bisect, positions
@@ -16,22 +16,26 @@ from .sampling import Sampling
 LEAST_COVERED = 0.5
 
 
-def common_grid(sampling: Sampling, most: int = 256) -> Precise:
+def common_grid(sampling: Sampling) -> Precise:
     """The curves' own times if they share them, or else equal steps over their joint span. Shape `(N,)`."""
     times = sampling.times
     if times.shape[0] == 1 and not (is_concrete(times) and np.isnan(times.value).any()):
         return times.map(lambda part: view(part)[0]).placed()
+    return joint_grid(sampling, min(times.shape[1], 256))
+
+
+def joint_grid(sampling: Sampling, count: int) -> Precise:
+    """Equal steps from the earliest reading of any curve to the latest."""
     xp = np if is_concrete(sampling) else jnp
     ends = equally_spaced(sampling, 2).times.map(xp.asarray)
     elapsed = xp.where(xp.asarray(sampling.span)[:, None] > 0, ends.value, np.nan)
-    rows = xp.nanargmin(elapsed[:, 0]), xp.nanargmax(elapsed[:, 1])
+    rows = (
+        xp.argmin(xp.nan_to_num(elapsed[:, 0], nan=np.inf)),
+        xp.argmax(xp.nan_to_num(elapsed[:, 1], nan=-np.inf)),
+    )
     joint = ends.map(lambda part: xp.stack([part[rows[0], 0], part[rows[1], 1]])[None])
     whole = sampling._replace(times=joint, present=np.ones((1, 2), bool))
-    return (
-        equally_spaced(whole, min(times.shape[1], most))
-        .times.map(lambda part: view(part)[0])
-        .placed()
-    )
+    return equally_spaced(whole, count).times.map(lambda part: view(part)[0]).placed()
 
 
 @staged
@@ -45,7 +49,11 @@ def align(values: Array, sampling: Sampling, grid: Precise) -> Float[Array, "n G
 
     if sampling.times.shape[1:] != grid.shape:
         return interpolated()
-    same = everywhere(sampling.times.map(view) - grid.map(view) == 0) & everywhere(sampling.present)
+    # A regular grid that was rebuilt from its ends differs from the original by rounding.
+    apart = abs(sampling.times.map(view) - grid.map(view))
+    same = everywhere(apart <= 2 * epsilon() * view(sampling.span)[:, None]) & everywhere(
+        sampling.present
+    )
     return shortcut(same, lambda: values, interpolated, len(values))
 
 

@@ -61,7 +61,7 @@ def loo_error(
     squares, tally = held_out_errors(curves.values, curves.sampling, bandwidth, method=method)
     check_bandwidth(tally, curves, bandwidth, method, None)
     if is_concrete(tally):
-        _check_enough(np.asarray(tally.fitted) > 0, curves, method, "left out of the error")
+        _report_short(np.asarray(tally.fitted) > 0, curves, method, "left out of the error")
     with eagerly(squares):
         squares, count = view(squares), view(tally.fitted).sum(dtype=float)
         failed = tally.hopeless() | (count == 0) | namespace(squares).isnan(view(bandwidth)).any()
@@ -100,30 +100,29 @@ def select_bandwidth(
     values, sampling = curves.values, curves.sampling
     if not is_concrete(values):
         values = jax.lax.stop_gradient(values)
-    if is_concrete(sampling):
-        enough = jax.tree.map(np.asarray, sampling).distinct().sum(1) > degree + 1 + leave_out
-        _check_enough(
-            np.broadcast_to(enough, len(curves)),
-            curves,
-            method,
-            "given no bandwidth" if per_curve else None,
-        )
+    check_enough(curves, method, "given no bandwidth" if per_curve else None)
     length = padded_length(values, 1)
-    values, sampling = pad(values, length, np.nan, axis=1), sampling.padded(length)
     if per_curve:
-        tuned, lowest = map_rows(_select_alone, (values, sampling), cost=16 * length, method=method)
+        rows = pad(values, length, np.nan, axis=1), sampling.padded(length)
+        tuned, lowest = map_rows(_select_alone, rows, cost=16 * length, method=method)
     else:
-        # Padded curves are all NaN, and so count for nothing.
-        count = padded_length(values, 0) if len(values) >= 16 else len(values)
-        sampling = jax.tree.map(lambda leaf: pad(leaf, count) if len(leaf) > 1 else leaf, sampling)
-        tuned, lowest = _select(pad(values, count, np.nan), sampling, method=method)
+        tuned, lowest = search(*padded_batch(values, sampling, length), method=method)
     if is_concrete(tuned):
         _explain_edges(tuned, np.asarray(lowest), curves if per_curve else None)
     return trimmed(tuned)
 
 
+def padded_batch(values: Array, sampling: Sampling, length: int) -> tuple[Array, Sampling]:
+    """A standard number of curves, of `length` readings. The added curves are NaN, and count for nothing."""
+    count = padded_length(values, 0) if len(values) >= 16 else len(values)
+    sampling = jax.tree.map(
+        lambda leaf: pad(leaf, count) if len(leaf) > 1 else leaf, sampling.padded(length)
+    )
+    return pad(pad(values, length, np.nan, axis=1), count, np.nan), sampling
+
+
 @compiled
-def _select(values: Array, sampling: Sampling, *, method: Method) -> tuple[Tuned, Array]:
+def search(values: Array, sampling: Sampling, *, method: Method) -> tuple[Tuned, Array]:
     """The search, and whether it ended at the low end of its range."""
     real = jnp.isfinite(values).any(1) & (sampling.spacing > 0)
     spacing, span = (
@@ -145,10 +144,19 @@ def _select(values: Array, sampling: Sampling, *, method: Method) -> tuple[Tuned
 
 
 def _select_alone(row: tuple[Array, Sampling], *, method: Method) -> tuple[Tuned, Array]:
-    return _select(*jax.tree.map(lambda leaf: leaf[None], row), method=method)
+    return search(*jax.tree.map(lambda leaf: leaf[None], row), method=method)
 
 
-def _check_enough(enough: np.ndarray, curves: Curves, method: Method, fate: str | None) -> None:
+def check_enough(curves: Curves, method: Method, fate: str | None) -> None:
+    if is_concrete(curves.sampling):
+        distinct = (
+            np.asarray(curves.sampling.starts) | (np.asarray(curves.sampling.lead) > 0)
+        ).sum(1)
+        enough = distinct > method.degree + 1 + (method.leave_out or 0)
+        _report_short(np.broadcast_to(enough, len(curves)), curves, method, fate)
+
+
+def _report_short(enough: np.ndarray, curves: Curves, method: Method, fate: str | None) -> None:
     need = f"readings at {method.degree + 2 + (method.leave_out or 0)} distinct times or more"
     if not enough.any():
         raise ValueError(f"Cross-validation needs a curve with {need}, and `curves` has none.")

@@ -137,6 +137,16 @@ def held_out_errors(
     return squares, tally
 
 
+@staged
+def held_out_fits(values: Array, sampling: Sampling, bandwidth: Array, *, method: Method) -> Array:
+    """Each reading as predicted without it."""
+    return trim(
+        _over_curves(_smooth, values, sampling, bandwidth, None, None, method)[0],
+        values.shape[1],
+        axis=1,
+    )
+
+
 def check_bandwidth(
     tally: Tally, curves: Curves, bandwidth: Array, method: Method, grid: Grid | None
 ) -> None:

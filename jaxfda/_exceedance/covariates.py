@@ -90,7 +90,7 @@ def read_covariates(
     x = _framed(x, labels.columns)
     if formula is not None and not is_table(x):
         raise TypeError("`formula` needs `x` to be a dataframe, whose columns it names.")
-    table, rows, coding = None, None, None
+    coding = None
     if is_table(x):
         table = as_table(x, "x", labels.columns)
         reserved = {*labels.columns, *(name for name in (weights, groups) if isinstance(name, str))}
@@ -104,21 +104,29 @@ def read_covariates(
                 f"`x` must have a row for each of the {len(labels)} curves, but has shape {array.shape}."
             )
 
-    def follow(value: Any) -> Any:
-        if isinstance(value, str):
-            return (
-                id_column(labels, value)
-                if table is None or value in labels.columns
-                else column(table, value)[rows]
-            )
-        if is_indexed_by_id(value, labels.columns):
-            return in_curve_order(value, labels, "weights or groups")
-        if table is not None and nw.dependencies.is_into_series(value) and len(value) == len(table):
-            return np.asarray(value)[rows]  # A column of the table goes where its rows go.
-        return value
-
     design = Design(Precise.of(array[0]).placed(), _Columns(array.shape[1], coding))
-    return Covariates(design, design._offsets(array), follow(weights), follow(groups))
+    return Covariates(
+        design,
+        design._offsets(array),
+        *(companion(value, x, labels) for value in (weights, groups)),
+    )
+
+
+def companion(value: Any, x: Any, labels: Labels) -> Any:
+    """Weights or groups in the curves' order, given as an array, a column, or a column's name."""
+    if isinstance(value, str) and (value in labels.columns or not is_table(x)):
+        return id_column(labels, value)
+    if is_indexed_by_id(value, labels.columns):
+        return in_curve_order(value, labels, "weights or groups")
+    if is_table(x) and (
+        isinstance(value, str) or (nw.dependencies.is_into_series(value) and len(value) == len(x))
+    ):
+        # A column of the table goes where the table's rows go.
+        table = as_table(x, "x", labels.columns)
+        return (column(table, value) if isinstance(value, str) else np.asarray(value))[
+            pair_rows(table, labels)
+        ]
+    return value
 
 
 def paired(x: Any, labels: Labels) -> Any:

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
+from .._numerics.arrays import compiled
 from .._numerics.linear import contract, ratio, root, weighted_mean
 from .exceedance import Exceedance
 from .fit import FrechetFit, Sample, Smoother, collinearity_tolerance, gather, prepare
@@ -13,6 +14,10 @@ from .fit import FrechetFit, Sample, Smoother, collinearity_tolerance, gather, p
 
 class GlobalFrechetFit(FrechetFit):
     """The result of `global_frechet`."""
+
+    def leverage(self) -> Float[Array, " n"]:
+        """For each group, how much its own curves decide their fitted values."""
+        return _leverage(self.sample.x, self.weights, self.groups)
 
 
 class _Plane(NamedTuple):
@@ -53,6 +58,12 @@ def orthogonalise(
         jax.lax.stop_gradient(scaled), axis=0
     )
     return basis, triangle * size, independent
+
+
+@compiled
+def _leverage(x: Array, weights: Array, groups: Array) -> Array:
+    basis = orthogonalise(x - weighted_mean(x, weights), weights)[0]
+    return jax.ops.segment_sum(weights / weights.sum() + jnp.sum(basis**2, 1), groups, len(x))
 
 
 def global_frechet(

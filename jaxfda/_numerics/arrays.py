@@ -40,9 +40,14 @@ def is_concrete(tree: PyTree) -> bool:
     return not any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
 
 
+def devices() -> list[Any]:
+    """Every device that JAX sees, unless the user has chosen a default one."""
+    chosen = jax.config.jax_default_device  # pyright: ignore[reportAttributeAccessIssue]
+    return jax.devices(chosen) if chosen is None or isinstance(chosen, str) else [chosen]
+
+
 def on_cpu() -> bool:
-    device = jax.config.jax_default_device  # pyright: ignore[reportAttributeAccessIssue]
-    return getattr(device, "platform", device or jax.default_backend()) == "cpu"
+    return devices()[0].platform == "cpu"
 
 
 def view(array: AnyArray) -> AnyArray:

@@ -118,7 +118,7 @@ def _power_of_two(least: int) -> int:
 
 
 @functools.cache
-def _cores() -> int:
+def cores() -> int:
     affinity = getattr(os, "sched_getaffinity", None)
     return len(affinity(0)) if affinity else os.cpu_count() or 1
 
@@ -126,7 +126,7 @@ def _cores() -> int:
 @functools.cache
 def _pool() -> ThreadPoolExecutor:
     # More threads than this only queue for the interpreter lock.
-    return ThreadPoolExecutor(min(_cores(), 16), "jaxfda")
+    return ThreadPoolExecutor(min(cores(), 16), "jaxfda")
 
 
 @functools.partial(jax.jit, static_argnums=0)
@@ -205,12 +205,12 @@ def _across_devices(task: _Task, size: int, mesh: Mesh, rows: PyTree, shared: tu
     return jax.tree.map(lambda leaf: leaf[:count], results(rows, shared))
 
 
-def in_blocks(function: Callable[[Array], PyTree], items: Array) -> PyTree:
-    """Inside a row's function, handle thresholds or levels `BLOCK` at a time, to bound memory."""
+def in_blocks(function: Callable[[Array], PyTree], items: Array, size: int = BLOCK) -> PyTree:
+    """Inside a traced function, handle items such as thresholds a few at a time, to bound memory."""
     count = len(items)
-    if count <= BLOCK:
+    if count <= size:
         return function(items)
-    blocks = pad(items, count + -count % BLOCK).reshape(-1, BLOCK, *items.shape[1:])
+    blocks = pad(items, count + -count % size).reshape(-1, size, *items.shape[1:])
     results = jax.lax.map(_recomputed(function), blocks)
     return jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:])[:count], results)
 

@@ -1,0 +1,1 @@
+"""Monte Carlo studies, and the bands, tests and radii built on them."""

@@ -1,0 +1,146 @@
+"""Trace one replicate, and compile batches of it for all devices."""
+
+import functools
+import hashlib
+import math
+import re
+from collections import OrderedDict
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.core
+import jax.extend.core
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jaxtyping import Array, PyTree
+
+from .._numerics.arrays import devices, on_cpu
+
+# Numbers in a batch's largest intermediate array.
+_CPU_BUDGET = 2**18
+_ACCELERATOR_BUDGET = 2**27
+_KEPT_EXECUTABLES = 16
+_executables: OrderedDict[tuple, Any] = OrderedDict()
+
+
+class Program(NamedTuple):
+    """A traced replicate, with the arrays that it closed over made explicit."""
+
+    jaxpr: Any
+    constants: list[Any]
+    result: PyTree
+    """The shape and type of one replicate's result."""
+
+    @staticmethod
+    def of(fn: Callable[[Array, Array], PyTree], key: Array) -> "Program":
+        closed, result = jax.make_jaxpr(fn, return_shape=True)(key, np.uint32(0))
+        if not jax.tree.leaves(result):
+            raise ValueError("`fn` must return at least one array.")
+        return Program(closed.jaxpr, list(closed.consts), result)
+
+    def replicate(self, constants: list[Any], key: Array, index: Array) -> list[Array]:
+        """The leaves of one result, with any random keys as their raw data."""
+        leaves = jax.core.eval_jaxpr(self.jaxpr, constants, jax.random.fold_in(key, index), index)
+        return [jax.random.key_data(x) if is_key(x) else jnp.asarray(x) for x in leaves]
+
+    def assemble(self, leaves: list[Array]) -> PyTree:
+        shapes, structure = jax.tree.flatten(self.result)
+        pairs = zip(leaves, shapes, strict=True)
+        return structure.unflatten(
+            [
+                jax.random.wrap_key_data(x, dtype=like.dtype) if is_key(like) else x
+                for x, like in pairs
+            ]
+        )
+
+    def batch_size(self) -> int:
+        """As many replicates as keep the largest intermediate array within a device's budget."""
+        budget = _CPU_BUDGET if on_cpu() else _ACCELERATOR_BUDGET
+        return min(2 ** int(math.log2(max(budget / _largest_array(self.jaxpr, set()), 1))), 2**16)
+
+    def fingerprint(self) -> str:
+        digest = hashlib.sha256(re.sub(r"0x[0-9a-f]+", "", str(self.jaxpr)).encode())
+        for constant in self.constants:
+            digest.update(
+                np.asarray(
+                    jax.random.key_data(constant) if is_key(constant) else constant
+                ).tobytes()
+            )
+        return digest.hexdigest()
+
+    def compile(self, key: Array, size: int) -> Callable[[int, int], list[np.ndarray]]:
+        """A function of `(first, last)` that runs `size` replicates on each device, from `first` on.
+
+        Slots past `last` repeat it, so a remainder needs no compilation of its own.
+        """
+        mesh = Mesh(np.array(devices()), ("replicates",))
+        everywhere, split = PartitionSpec(), PartitionSpec("replicates")
+
+        def batch(constants: list[Any], key: Array, indices: Array) -> list[Array]:
+            one = functools.partial(self.replicate, constants, key)
+            return [x[None] for x in one(indices[0])] if size == 1 else jax.vmap(one)(indices)
+
+        def run(constants: list[Any], key: Array, first: Array, last: Array) -> list[Array]:
+            indices = jnp.minimum(first + jnp.arange(size * mesh.size, dtype=jnp.uint32), last)
+            if mesh.size == 1:
+                return batch(constants, key, indices)
+            sharded = jax.shard_map(
+                batch,
+                mesh=mesh,
+                in_specs=(everywhere, everywhere, split),
+                out_specs=split,
+                check_vma=False,
+            )
+            return sharded(constants, key, indices)
+
+        replicated = NamedSharding(mesh, everywhere)
+        shared = jax.tree.map(lambda x: _replicate(x, replicated), (self.constants, key))
+        lowered = jax.jit(run, out_shardings=replicated, keep_unused=True).lower(
+            *shared, np.uint32(0), np.uint32(0)
+        )
+        executable = _compiled_once(lowered, mesh)
+        return lambda first, last: [
+            np.asarray(x) for x in executable(*shared, np.uint32(first), np.uint32(last))
+        ]
+
+
+def is_key(array: Any) -> bool:
+    return jax.dtypes.issubdtype(getattr(array, "dtype", float), jax.dtypes.prng_key)
+
+
+def _replicate(array: Any, sharding: NamedSharding) -> Array:
+    if sharding.is_fully_addressable:
+        return jax.device_put(array, sharding)
+    if is_key(array):
+        return jax.random.wrap_key_data(
+            _replicate(jax.random.key_data(array), sharding), dtype=array.dtype
+        )
+    # Every process runs the same program, so each supplies its own copy.
+    return jax.make_array_from_process_local_data(sharding, np.asarray(array), np.shape(array))
+
+
+def _compiled_once(lowered: Any, mesh: Mesh) -> Any:
+    """Reuse the executable of an identical program, whichever Python function it came from."""
+    text = lowered.as_text()
+    if "callback" in text:  # The text does not say which Python function would be called.
+        return lowered.compile()
+    types = tuple(str(argument.dtype) for argument in jax.tree.leaves(lowered.args_info))
+    identity = hashlib.sha256(text.encode()).digest(), types, mesh
+    _executables[identity] = _executables.pop(identity, None) or lowered.compile()
+    if len(_executables) > _KEPT_EXECUTABLES:
+        _executables.popitem(last=False)
+    return _executables[identity]
+
+
+def _largest_array(jaxpr: Any, seen: set[int]) -> int:
+    largest = 1
+    for equation in jaxpr.eqns:
+        sizes = [getattr(variable.aval, "size", 1) for variable in equation.outvars]
+        for inner in jax.extend.core.jaxprs_in_params(equation.params):
+            if id(inner) not in seen:
+                seen.add(id(inner))
+                sizes.append(_largest_array(inner, seen))
+        largest = max([largest, *sizes])
+    return largest

@@ -1,0 +1,220 @@
+import json
+import os
+import socket
+import subprocess
+import sys
+import textwrap
+import time
+
+import jax
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+
+import jaxfda as fda
+
+KEY = jax.random.key(7)
+
+
+def draw(key):
+    return {"sample": jax.random.normal(key, (3,)), "count": jax.random.randint(key, (), 0, 9)}
+
+
+def one_by_one(fn, count, key=KEY):
+    return jax.tree.map(
+        lambda *leaves: np.stack(leaves), *(fn(jax.random.fold_in(key, i)) for i in range(count))
+    )
+
+
+def assert_same(a, b):
+    jax.tree.map(lambda x, y: assert_allclose(x, y, rtol=1e-5), a, b)
+
+
+def python(code, *arguments):
+    command = [
+        sys.executable,
+        "-W",
+        "error::UserWarning",
+        "-c",
+        textwrap.dedent(code),
+        *map(str, arguments),
+    ]
+    return subprocess.Popen(command, env=os.environ | {"JAX_PLATFORMS": "cpu"})
+
+
+@pytest.mark.parametrize("batch_size", [None, 1, 5, 100])
+def test_replicates_do_not_depend_on_the_batch_size(batch_size):
+    assert_same(fda.monte_carlo(draw, KEY, 23, batch_size=batch_size), one_by_one(draw, 23))
+
+
+def test_one_compilation_whatever_the_remainder(compilations):
+    with compilations() as seen:
+        for replicates in (23, 31):
+            fda.monte_carlo(
+                lambda key: jax.random.uniform(key, (11,)), KEY, replicates, batch_size=7
+            )
+    assert len(seen) == 1
+
+
+def test_a_changed_global_is_never_missed():
+    settings = {}
+
+    def replicate(key):
+        return settings["number"] + settings["array"]
+
+    for k in range(3):
+        settings.update(number=k // 2, array=np.full(9, k))
+        assert_array_equal(fda.monte_carlo(replicate, KEY, 2), k // 2 + k)
+
+
+def test_keys_and_modules_as_results_and_legacy_keys(capsys):
+    keys, curves = fda.monte_carlo(
+        lambda key: (key, fda.Curves.from_grid(jax.random.normal(key, (4,)))), KEY, 3, progress=True
+    )
+    assert keys[2] == jax.random.fold_in(KEY, 2) and curves.values.shape == (3, 1, 4)
+    assert "3/3" in capsys.readouterr().err
+    assert_same(fda.monte_carlo(draw, jax.random.PRNGKey(7), 4), one_by_one(draw, 4))
+    with pytest.raises(TypeError, match="random key"):
+        fda.monte_carlo(draw, 7, 4)
+
+
+def test_a_degenerate_replicate_is_nan_and_stops_nothing():
+    def covariate(key):
+        return jax.random.bernoulli(key, 0.2, (4,)) * 1.0
+
+    responses = fda.Exceedance.from_quantiles(np.arange(8.0).reshape(4, 2) ** 2)
+    found = fda.monte_carlo(
+        lambda key: fda.global_frechet(covariate(key), responses).r_squared, KEY, 20
+    )
+    constant = np.ptp(one_by_one(covariate, 20), axis=1) == 0
+    assert constant.any()
+    assert_array_equal(np.isnan(found), constant)
+
+
+def test_it_can_be_differentiated():
+    slope = jax.jit(
+        jax.grad(
+            lambda scale: fda.monte_carlo(
+                lambda key: scale * draw(key)["sample"], KEY, 23, batch_size=5
+            ).sum()
+        )
+    )
+    assert_allclose(slope(2.0), one_by_one(draw, 23)["sample"].sum(), rtol=1e-5)
+
+
+def test_a_checkpoint_is_extended_and_never_shortened(tmp_path):
+    path = tmp_path / "study" / "run.npz"
+    for replicates in (9, 23, 4):
+        assert_same(
+            fda.monte_carlo(draw, KEY, replicates, batch_size=4, checkpoint=path),
+            one_by_one(draw, replicates),
+        )
+    assert len(np.load(path)["result_0"]) == 23 and list(path.parent.iterdir()) == [path]
+
+
+def test_a_version_1_checkpoint_opens_and_is_not_recomputed(tmp_path):
+    header = {
+        "format": "jaxfda-monte-carlo",
+        "version": 1,
+        "key": {"implementation": "threefry2x32", "data": [0, 7]},
+        "results": [
+            {"path": "['count']", "shape": [], "dtype": "int32"},
+            {"path": "['sample']", "shape": [3], "dtype": "float32"},
+        ],
+        "program": "written by hand",
+    }
+    np.savez(
+        tmp_path / "run.npz",
+        header=json.dumps(header),
+        result_0=np.int32([-1, -2]),
+        result_1=np.zeros((2, 3), np.float32),
+    )
+    with pytest.warns(fda.JaxfdaWarning, match="different code"):
+        found = fda.monte_carlo(draw, KEY, 5, checkpoint=tmp_path / "run.npz")
+    assert_array_equal(found["count"], [-1, -2, *one_by_one(draw, 5)["count"][2:]])
+
+
+def test_another_runs_checkpoint_is_refused_and_left_alone(tmp_path):
+    path, newer, notes = (tmp_path / name for name in ("run.npz", "newer.npz", "notes.txt"))
+    fda.monte_carlo(draw, KEY, 4, checkpoint=path)
+    np.savez(newer, header=json.dumps({"format": "jaxfda-monte-carlo", "version": 2}))
+    notes.write_text("not a checkpoint")
+    for fn, key, file, message in [
+        (draw, jax.random.key(8), path, "another `key`"),
+        (lambda key: draw(key)["sample"], KEY, path, "another shape"),
+        (draw, KEY, newer, "version 2"),
+        (draw, KEY, notes, "not a readable"),
+    ]:
+        before = file.read_bytes()
+        with pytest.raises(ValueError, match=message):
+            fda.monte_carlo(fn, key, 8, checkpoint=file)
+        assert file.read_bytes() == before
+
+
+def test_a_killed_run_resumes_to_the_same_result(tmp_path):
+    code = """
+        import sys, jax, numpy as np, jaxfda as fda
+        def slow(key):
+            return jax.lax.fori_loop(0, 100_000, lambda i, x: x + jax.random.bits(jax.random.fold_in(key, i)), np.uint32(0))
+        found = fda.monte_carlo(slow, jax.random.key(0), int(sys.argv[2]), batch_size=1, checkpoint=sys.argv[1])
+        assert (found == fda.monte_carlo(slow, jax.random.key(0), len(found), batch_size=1)).all()
+    """
+    path = tmp_path / "run.npz"
+    with python(code, path, 10**6) as run:
+        while not path.exists() and run.poll() is None:
+            time.sleep(0.02)
+        run.kill()
+    stored = len(np.load(path)["result_0"])
+    assert 0 < stored < 10**6
+    assert python(code, path, stored + 5).wait() == 0
+
+
+def test_two_devices():
+    code = """
+        import jax, numpy as np
+        jax.config.update("jax_num_cpu_devices", 2)
+        import jaxfda as fda
+        key = jax.random.key(0)
+        found = fda.monte_carlo(lambda key: jax.random.normal(key), key, 11, batch_size=2)
+        np.testing.assert_allclose(found, [jax.random.normal(jax.random.fold_in(key, i)) for i in range(11)], rtol=1e-6)
+
+        rng = np.random.default_rng(0)
+        values, x = rng.normal(size=(20, 40)).astype("f4"), rng.random(20)
+        def analyse(values):
+            smoothed = fda.smooth(fda.Curves.from_grid(values), 4)
+            return smoothed.values, fda.global_frechet(x, fda.exceedance(smoothed)).predict([0.2, 0.8]).time_above(0)
+        sharded = jax.device_put(values, jax.NamedSharding(jax.make_mesh((2,), ("curves",)), jax.P("curves")))
+        smoothed, predicted = analyse(sharded)
+        assert [shard.data.shape for shard in smoothed.addressable_shards] == [(10, 40)] * 2
+        np.testing.assert_allclose(predicted, analyse(values)[1], rtol=1e-5)
+        automatic = jax.NamedSharding(jax.sharding.Mesh(np.array(jax.devices()), ("curves",)), jax.P("curves"))
+        np.testing.assert_allclose(jax.jit(analyse)(jax.device_put(values, automatic))[1], predicted, rtol=1e-5)
+    """
+    assert python(code).wait() == 0
+
+
+def test_two_processes(tmp_path):
+    code = """
+        import sys, jax, numpy as np
+        address, process, path = sys.argv[1:]
+        jax.distributed.initialize(
+            address, 2, int(process), coordinator_bind_address=address, cluster_detection_method="deactivate", initialization_timeout=60
+        )
+        import jaxfda as fda
+        assert jax.device_count() == 2
+        key, shift = jax.random.key(0), np.arange(3.0)
+        def replicate(key):
+            return fda.expectile(shift + jax.random.normal(key, (3,)), 0.5)
+        expected = [1 + jax.random.normal(jax.random.fold_in(key, i), (3,)).mean() for i in range(11)]
+        for count in (5, 11):
+            np.testing.assert_allclose(fda.monte_carlo(replicate, key, count, batch_size=2, checkpoint=path), expected[:count], atol=1e-5)
+    """
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        address = f"127.0.0.1:{probe.getsockname()[1]}"
+    runs = [python(code, address, process, tmp_path / "run.npz") for process in range(2)]
+    try:
+        assert [run.wait(180) for run in runs] == [0, 0]
+    finally:
+        for run in runs:
+            run.kill()

@@ -1,0 +1,77 @@
+import io
+
+import jax
+import numpy as np
+import pytest
+from matplotlib.figure import Figure
+from numpy.testing import assert_allclose
+
+import jaxfda as fda
+
+MARKUP = r"$\nonsense$"
+
+
+@pytest.fixture
+def ax():
+    figure = Figure()
+    yield figure.subplots()
+    figure.savefig(io.BytesIO())  # Text that was taken for markup would fail here.
+
+
+def test_curves_break_at_gaps_and_keep_their_ids(ax):
+    curves = fda.Curves.from_grid(
+        [[1, 2, np.nan, 3, 4]] * 2, [0, 1, 2, 9, 10], max_gap=3, ids=[MARKUP, "_hidden"]
+    )
+    assert fda.plot.curves(curves, curves, ax=ax) is ax
+    assert_allclose(ax.lines[0].get_ydata(), [np.nan, 1, 2, np.nan, 3, 4])
+    assert len(ax.get_legend().texts) == 2
+
+
+@pytest.mark.parametrize(
+    ("plot", "by", "expected"),
+    [
+        (fda.plot.exceedance, [1, 2], 0.75),
+        (fda.plot.density, [MARKUP, "b"], 0.25),
+        (fda.plot.force_of_centrality, [1.0, 2.0], 1 / 3),
+    ],
+)
+def test_functions_of_the_threshold(ax, plot, by, expected):
+    plot(
+        fda.exceedance(fda.Curves.from_grid([[0, 4], [0, 2]])), [1, 1.5], by=by, label=MARKUP, ax=ax
+    )
+    assert_allclose(ax.lines[0].get_ydata()[0], expected, rtol=1e-4)
+    assert not np.array_equal(ax.lines[0].get_color(), ax.lines[1].get_color())
+
+
+def test_threshold_exceedance_with_bands(ax):
+    data = fda.datasets.fort_collins()
+    fit = fda.global_frechet(data.year, fda.exceedance(data.average, interpolation="step"))
+    fda.plot.threshold_exceedance(
+        fit, [1900, 1999], [70, 75], expected=True, key=jax.random.key(0), label=MARKUP, ax=ax
+    )
+    assert_allclose(ax.lines[0].get_ydata(), [25.45, 50.91], atol=0.01)
+    assert len(ax.collections) == 2
+
+
+def test_tuning_and_sensitivity(ax):
+    fda.plot.tuning(fda.tune(lambda h: 4 / h + h, 1.0), ax=ax)
+    assert_allclose(ax.lines[0].get_xydata()[[0, -1]], [[1, 5], [2, 4]], rtol=1e-2)
+    fda.plot.sensitivity(lambda h: [h, h**2], [2, 3], labels=[MARKUP, "square"], ax=ax)
+    assert_allclose(ax.lines[-1].get_ydata(), [4, 9])
+
+
+def test_fans_and_backtests(ax):
+    fda.plot.expectile_fan([1, 0], [[5, 6, 4], [2, 3, 1]], [0.5, 0.9, 0.1], ax=ax)
+    assert_allclose(ax.lines[0].get_ydata(), [2, 5])
+    panel = [np.arange(1.0, 9)]
+    fda.plot.backtests(
+        {
+            MARKUP: fda.backtest(
+                fda.lagged_curves(panel, panel, 2),
+                lambda past, today, level: today.previous,
+                days=3,
+            )
+        },
+        ax=ax,
+    )
+    assert_allclose(ax.lines[-2].get_ydata(), 0.95)
