@@ -142,7 +142,7 @@ def skfda_smooth(values, times, grid, bandwidth):
         bandwidth=bandwidth, kernel=kernels.epanechnikov
     )
     smoother = KernelSmoother(estimator, output_points=grid)
-    return smoother.fit_transform(FDataGrid(values, times)).data_matrix[..., 0]
+    return smoother.fit_transform(FDataGrid(values, times, domain_range=(0, 1))).data_matrix[..., 0]
 
 
 def skfda_neighbour_errors(points, y, candidates):
@@ -159,7 +159,10 @@ def skfda_neighbour_errors(points, y, candidates):
         for k in candidates
     )
     return np.array(
-        [np.mean((estimator(delta_x=distances) @ y - y) ** 2) for estimator in estimators]
+        [
+            np.mean((estimator(delta_x=distances, X_train=None, X=None) @ y - y) ** 2)
+            for estimator in estimators
+        ]
     )
 
 

@@ -23,7 +23,7 @@ def measure(name, precision):
     ours = np.atleast_1d(np.array(workload.answer(result)))
     del result
     warm, memory, comparisons = best_time(workload.run), peak_gibibytes(), []
-    warnings.simplefilter("ignore")
+    warnings.showwarning = lambda *_: None  # Some rivals warn on every solve.
     for rival_name, rival in workload.rivals.items():
         if importlib.util.find_spec(MODULES[rival_name]) is None:
             comparisons.append(f"{rival_name} is not installed")

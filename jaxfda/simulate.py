@@ -247,6 +247,11 @@ def _on_unit_grid(values: Array) -> Curves:
     )
 
 
+def _normal(key: Array, shape: tuple[int, ...]) -> Array:
+    """Drawn in float32, so that a key gives the same data in either precision."""
+    return jax.random.normal(key, shape, jnp.float32).astype(float)
+
+
 def _eigenfunctions(points: int, count: int) -> np.ndarray:
     return np.sqrt(2) * np.array(
         [wave(2 * np.pi * cycles * np.linspace(0, 1, points)) for wave, cycles in _WAVES[:count]]
@@ -276,7 +281,10 @@ def _latent(
     shapes = np.vstack(
         [mean, np.sqrt(eigenvalues)[:, None] * _eigenfunctions(points, len(eigenvalues))]
     )
-    return jax.nn.softplus(contract("nk,kt->nt", draws.at[:, 0].set(scale), shapes))
+    raw = contract("nk,kt->nt", draws.at[:, 0].set(scale), shapes)
+    # Softplus. Its bend is no more part of the answer than the draws' last digits are, and `log1p`
+    # or float64 would take longer than all the rest of a replicate.
+    return jnp.maximum(raw, 0) + jnp.log(1 + jnp.exp(-jnp.abs(raw).astype(jnp.float32)))
 
 
 @compiled
@@ -284,18 +292,18 @@ def _draw(
     key: Array, noise: Array, *, n: int, points: int, design: str | None, setting: int
 ) -> tuple[Array, Array, Array]:
     for_scores, for_noise, for_x = jax.random.split(key, 3)
-    draws = jax.random.normal(for_scores, (n, 1 + len(_EIGENVALUES[setting])))
+    draws = _normal(for_scores, (n, 1 + len(_EIGENVALUES[setting])))
     if design == "local":
-        x = 3 + 0.5 * jax.random.truncated_normal(for_x, -4, 4, (n,))
+        x = 3 + 0.5 * jax.random.truncated_normal(for_x, -4, 4, (n,), jnp.float32).astype(float)
     else:
-        x = jax.random.uniform(for_x, (n,), minval=1, maxval=5)
+        x = jax.random.uniform(for_x, (n,), jnp.float32, 1, 5).astype(float)
     uneven = design is None and setting == 1
     deviation = (
         noise * np.sqrt(1.5 + np.sin(4 * np.pi * np.linspace(0, 1, points)))
         if uneven
         else noise[None]
     )
-    observed = _latent(draws, x, points, design, setting) + deviation[None] * jax.random.normal(
+    observed = _latent(draws, x, points, design, setting) + deviation[None] * _normal(
         for_noise, (n, points)
     )
     return observed, _latent(draws, x, _FINE_POINTS, design, setting), x
@@ -320,12 +328,12 @@ def _draw_spatial(
     key: Array, noise: Array, length: Array, trend: Array, *, n: int, points: int
 ) -> tuple[Array, ...]:
     for_sites, for_waves, for_heights = jax.random.split(key, 3)
-    sites = jax.random.uniform(for_sites, (n, 2))
+    sites = jax.random.uniform(for_sites, (n, 2), jnp.float32).astype(float)
     # Random Fourier features: each field is exactly standard normal at a site, with no n × n matrix.
     waves = 256
-    phases = contract("nd,dw->nw", sites, jax.random.normal(for_waves, (2, waves)) / length)
+    phases = contract("nd,dw->nw", sites, _normal(for_waves, (2, waves)) / length)
     features = jnp.concatenate([jnp.cos(phases), jnp.sin(phases)], 1) / np.sqrt(waves)
-    fields = contract("nw,wf->fn", features, jax.random.normal(for_heights, (2 * waves, 4)))
+    fields = contract("nw,wf->fn", features, _normal(for_heights, (2 * waves, 4)))
     shift = trend * jnp.sin(2 * np.pi * sites[:, 0]) * jnp.cos(np.pi * sites[:, 1])
     values = shift[:, None] + contract(
         "kn,kt->nt", fields[:3], _eigenfunctions(points, 3) / np.arange(1, 4)[:, None]

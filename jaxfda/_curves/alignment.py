@@ -20,7 +20,7 @@ def common_grid(sampling: Sampling) -> Precise:
     """The curves' own times if they share them, or else equal steps over their joint span. Shape `(N,)`."""
     times = sampling.times
     if times.shape[0] == 1 and not (is_concrete(times) and np.isnan(times.value).any()):
-        return times.map(lambda part: view(part)[0]).placed()
+        return times.map(lambda part: view(part)[0])
     return joint_grid(sampling, min(times.shape[1], 256))
 
 
@@ -35,7 +35,7 @@ def joint_grid(sampling: Sampling, count: int) -> Precise:
     )
     joint = ends.map(lambda part: xp.stack([part[rows[0], 0], part[rows[1], 1]])[None])
     whole = sampling._replace(times=joint, present=np.ones((1, 2), bool))
-    return equally_spaced(whole, count).times.map(lambda part: view(part)[0]).placed()
+    return equally_spaced(whole, count).times.map(lambda part: view(part)[0])
 
 
 @staged

@@ -12,12 +12,14 @@ from .._numerics.arrays import (
     AnyArray,
     eagerly,
     is_concrete,
+    own,
     pad,
     padded_length,
     shortcut,
     staged,
     to_jax,
     trim,
+    unfused,
     view,
 )
 from .._numerics.checks import as_count, as_positive, one_or_each
@@ -48,7 +50,7 @@ class Grid(NamedTuple):
         xp = np if is_concrete(times) else jnp
         times = xp.sort(xp.asarray(jax.lax.stop_gradient(times) if xp is jnp else times))
         spacing = xp.median(xp.diff(times)) if len(times) > 1 else np.nan
-        return Grid(Precise.of(times[None]).placed(), to_jax(xp.asarray([spacing], float)))
+        return Grid(Precise.of(times[None]), own(xp.asarray([spacing], float)))
 
 
 class Tally(NamedTuple):
@@ -97,7 +99,7 @@ def equally_spaced(sampling: Sampling, count: int) -> Grid:
         share, span = np.linspace(0, 1, count)[None], last - first
         halves = (first + share * span).parts, (last + (share - 1) * span).parts
         grid = Precise(tuple(jnp.where(share < 0.5, a, b) for a, b in zip(*halves, strict=True)))
-    return Grid(grid.placed(), to_jax((last - first)[:, 0] / (count - 1)))
+    return Grid(grid, own((last - first)[:, 0] / (count - 1)))
 
 
 @staged
@@ -250,17 +252,19 @@ def _fit_rows(
     tally = Tally(
         *(jnp.where(sound[:, 0], jnp.sum(x, dtype=jnp.int32), 0) for x in (windows.wanted, served))
     )
-    return finish(fitted, heights, floor, windows.wanted & sound, bounds), tally
+    return unfused(finish, fitted, heights, floor, (windows.wanted, sound), bounds), tally
 
 
-def _smooth(fitted: Array, heights: Array, floor: Array, wanted: Array, bounds: Bounds) -> Array:
-    return jnp.where(wanted, clip(fitted + floor, bounds), jnp.nan)
+def _smooth(
+    fitted: Array, heights: Array, floor: Array, masks: tuple[Array, Array], bounds: Bounds
+) -> Array:
+    return jnp.where(masks[0] & masks[1], clip(fitted + floor, bounds), jnp.nan)
 
 
 def _squared_error(
-    fitted: Array, heights: Array, floor: Array, wanted: Array, bounds: Bounds
+    fitted: Array, heights: Array, floor: Array, masks: tuple[Array, Array], bounds: Bounds
 ) -> Array:
-    return jnp.sum(jnp.where(wanted, fitted - heights, 0) ** 2, 1)
+    return jnp.sum(jnp.where(masks[0] & masks[1], fitted - heights, 0) ** 2, 1)
 
 
 def _stretches(windows: Windows) -> AnyArray:

@@ -59,8 +59,8 @@ def _fit(
     rows, length = values.shape
     count = len(windows.wanted)
     # Matrix products want large tiles; a lone curve wants small ones, which waste fewer pairs.
-    tile, block = (16, 16) if rows == 1 else (64, 128)
-    total = count + -count % tile
+    tile, block = (16, 32) if rows == 1 else (64, 128)
+    block, total = min(block, length), count + -count % tile
     windows = windows._replace(wanted=pad(windows.wanted, total, False))
     windows = jax.tree.map(lambda x: pad(x, total).reshape(-1, tile), windows)
     width = jnp.where(
@@ -72,18 +72,21 @@ def _fit(
     unit = jnp.minimum(jax.lax.stop_gradient(width), jnp.where(sampling.span > 0, sampling.span, 1))
 
     def blocks(array: Array, step: Array) -> Array:
-        array = pad(array, length + block, 0, axis=-1)
         return jax.vmap(lambda start: jax.lax.dynamic_slice_in_dim(array, start, block, -1))(
             first + step * block
         )
 
     def pairs(step: Array) -> tuple[Array, Array]:
         """Kernel weights and scaled times, `(tiles, tile, block)`."""
-        usable = blocks(sampling.present, step)[:, None] & windows.wanted[..., None]
+        # A block that would run off the end is moved back, and must not count its overlap again.
+        start = (first + step * block)[:, None]
+        index = jnp.minimum(start, length - block) + jnp.arange(block, dtype=jnp.int32)
+        usable = (blocks(sampling.present, step) & (index >= start))[:, None] & windows.wanted[
+            ..., None
+        ]
         if windows.skipped is not None:
-            index = (first + step * block)[:, None, None] + jnp.arange(block, dtype=jnp.int32)
-            usable &= (index < windows.skipped[0][..., None]) | (
-                index >= windows.skipped[1][..., None]
+            usable &= (index[:, None] < windows.skipped[0][..., None]) | (
+                index[:, None] >= windows.skipped[1][..., None]
             )
         elapsed = (
             sampling.times.map(lambda part: blocks(part, step))[:, None] - windows.centre[..., None]
@@ -96,7 +99,10 @@ def _fit(
 
     def moments(step: Array) -> list[Array]:
         weight, time = pairs(step)
-        return [jnp.sum(weight * time**power, -1) for power in range(2 * degree + 1)]
+        return [
+            weight.sum(-1),
+            *(_total(weight * time**power, weight) for power in range(1, 2 * degree + 1)),
+        ]
 
     sums = dynamic_sum(moments, steps)
     powers = range(degree + 1)
@@ -107,16 +113,21 @@ def _fit(
 
     def weighted(step: Array, values: Array) -> Array:
         weight, time = pairs(step)
-        weight *= sum(coefficients[i][..., None] * time**i for i in powers)
+        hat = weight * sum(coefficients[i][..., None] * time**i for i in powers)
         if rows == 1:
-            return jnp.sum(weight * blocks(values, step), -1)[:, None]
-        return contract("trs,tgs->trg", blocks(values, step), weight)
+            return _total(hat * blocks(values, step), weight)[:, None]
+        return contract("trs,tgs->trg", blocks(values, step), hat)
 
     if transposable:
         fitted = transposable_sum(weighted, steps, values)
     else:
         fitted = dynamic_sum(lambda step: weighted(step, values), steps)
     return fitted.swapaxes(0, 1).reshape(rows, total)[:, :count]
+
+
+def _total(terms: Array, weight: Array) -> Array:
+    # The selection changes nothing, but keeps XLA from handing the product to a slower routine.
+    return jnp.sum(jnp.where(weight > 0, terms, 0), -1)
 
 
 def _readings_in_reach(sampling: Sampling, windows: Windows, reach: Array) -> tuple[Array, Array]:

@@ -12,11 +12,11 @@ from .._numerics.arrays import (
     everywhere,
     float_type,
     is_concrete,
+    own,
     pad,
     padded_length,
     shortcut,
     staged,
-    to_jax,
     trim,
     view,
 )
@@ -81,7 +81,7 @@ def describe(
         even = _evenly_spaced(times, max_gap)
         if even is not None and is_concrete(present) and everywhere(present):
             return even
-    return Sampling(times.placed(), *_describe(times, present, max_gap))
+    return Sampling(times, *_describe(times, present, max_gap))
 
 
 def _evenly_spaced(times: Precise, max_gap: AnyArray) -> Sampling | None:
@@ -98,7 +98,7 @@ def _evenly_spaced(times: Precise, max_gap: AnyArray) -> Sampling | None:
     ):
         return None
     margins = np.repeat(limit[:, None] / 2, 2, 1)
-    return jax.tree.map(to_jax, Sampling(times, lead >= 0, lead == 0, lead, spacing, span, margins))  # pyright: ignore
+    return jax.tree.map(own, Sampling(times, lead >= 0, lead == 0, lead, spacing, span, margins))
 
 
 @staged

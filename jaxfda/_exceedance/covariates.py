@@ -3,14 +3,14 @@
 import dataclasses
 from typing import Any, NamedTuple
 
-import equinox as eqx
+import jax
 import narwhals as nw
 import numpy as np
 from jaxtyping import Array, Float
 
 from .._curves.pairing import in_curve_order, is_indexed_by_id, pair_rows
 from .._curves.tables import as_table, column, id_column
-from .._numerics.arrays import AnyArray, eagerly, is_concrete, to_jax, view
+from .._numerics.arrays import AnyArray, is_concrete, own
 from .._numerics.checks import as_array, as_finite, is_table, listing
 from .._numerics.labels import Labels
 from .._numerics.precise import Precise
@@ -29,11 +29,13 @@ class _Columns:
         return tuple(range(self.count)) if self.coding is None else self.coding.names
 
 
-class Design(eqx.Module):
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False)
+class Design:
     """Reads covariates as a fit's training covariates were read, measured from the first of those."""
 
     origin: Precise
-    columns: _Columns = eqx.field(static=True)
+    columns: _Columns = dataclasses.field(metadata={"static": True})
 
     def read(self, x: Any) -> Float[Array, "k p"]:
         count, coding = self.columns.count, self.columns.coding
@@ -69,8 +71,9 @@ class Design(eqx.Module):
         return sorted({index for name in names for index in known[name]})
 
     def _offsets(self, array: AnyArray) -> Array:
-        with eagerly((array, self.origin)):
-            return to_jax(Precise.of(array) - self.origin.map(view))
+        if is_concrete((array, self.origin)):
+            return own(np.asarray(array) - self.origin.value)
+        return Precise.of(array) - self.origin
 
 
 class Covariates(NamedTuple):
@@ -104,7 +107,7 @@ def read_covariates(
                 f"`x` must have a row for each of the {len(labels)} curves, but has shape {array.shape}."
             )
 
-    design = Design(Precise.of(array[0]).placed(), _Columns(array.shape[1], coding))
+    design = Design(Precise.of(array[0]), _Columns(array.shape[1], coding))
     return Covariates(
         design,
         design._offsets(array),

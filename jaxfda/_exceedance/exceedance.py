@@ -10,7 +10,7 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from .._curves.tables import long_frame
-from .._numerics.arrays import AnyArray, eagerly, epsilon, is_concrete, namespace, take_rows, to_jax
+from .._numerics.arrays import AnyArray, eagerly, is_concrete, namespace, own, take_rows, to_jax
 from .._numerics.checks import (
     as_count,
     as_numbers,
@@ -22,6 +22,7 @@ from .._numerics.checks import (
     one_or_each,
     require,
     warn,
+    without_infinity,
 )
 from .._numerics.chunks import BLOCK, map_rows
 from .._numerics.labels import Labels
@@ -80,16 +81,14 @@ class Exceedance(eqx.Module):
             unordered = ~(xp.diff(levels) > 0).all() | xp.isnan(levels).any()
             if len(flagged(unordered)):
                 raise ValueError("`levels` must increase.")
-            # The worst step down, which is NaN for a missing row. Rounding is forgiven.
-            drop = xp.diff(array, axis=1).min(1, initial=0) + 0 * array[:, 0]
-            falling = drop < -(epsilon() ** 0.6) * xp.maximum(abs(array[:, 0]), abs(array[:, -1]))
+            falling, absent = _faults(array)
             if len(rows := flagged(falling)):
                 raise ValueError(
                     f"`values` must not decrease along a row, but do for {labels.name(rows)}. "
                     "For raw readings use `from_samples`; to repair quantiles, `project_monotone`."
                 )
-            valid = xp.where(falling | unordered | xp.isnan(drop), np.nan, 1.0)
-            law = Table(to_jax(array), to_jax(levels[None]))
+            valid = xp.where(falling | unordered | absent, np.nan, 1.0)
+            law = Table(own(array), own(levels[None]))
             return Exceedance(law, to_jax(valid * duration), to_jax(valid), labels)
 
     @staticmethod
@@ -127,9 +126,7 @@ class Exceedance(eqx.Module):
             observed = xp.where(xp.isnan(array), 0, weights)
             total = observed.sum(1)
             duration = xp.where(total > 0, total, np.nan)
-            law = Piecewise(
-                to_jax(xp.where(xp.isnan(array), 0, array)), to_jax(observed), linear=False
-            )
+            law = Piecewise(own(xp.where(xp.isnan(array), 0, array)), own(observed), linear=False)
             result = Exceedance(law, to_jax(duration), to_jax(duration / weights.sum(1)), labels)
         if len(empty := missing(result.duration)):
             warn(
@@ -212,7 +209,7 @@ class Exceedance(eqx.Module):
         shape = np.broadcast_shapes(*(x.shape for x in arguments))
         check_size((len(self), *shape), "The result", "Ask about fewer curves or values at once.")
         with eagerly(arguments):
-            flat = [to_jax(namespace(x).broadcast_to(x, shape).reshape(-1)) for x in arguments]
+            flat = [own(namespace(x).broadcast_to(x, shape).reshape(-1)) for x in arguments]
         cost = self.law.width * (1 if question is _tabulate else min(len(flat[0]), BLOCK)) + len(
             flat[0]
         )
@@ -266,8 +263,19 @@ def _as_batch(values: Any) -> AnyArray:
         raise ValueError(f"`values` must hold at least one row, but has shape {array.shape}.")
     array = array[None] if array.ndim == 1 else array
     if is_concrete(array):
-        return require(array, lambda x: ~np.isinf(x), "values", "finite or NaN")
+        return without_infinity(array, "values")
     return jnp.where(jnp.isinf(array).any(range(1, array.ndim), keepdims=True), jnp.nan, array)
+
+
+def _faults(quantiles: AnyArray) -> tuple[AnyArray, AnyArray]:
+    """Which rows decrease by more than rounding, and which hold a NaN."""
+    xp = namespace(quantiles)
+    if xp is np and (quantiles[:, 1:] >= quantiles[:, :-1]).all():  # The usual case, in one pass.
+        return np.zeros(len(quantiles), bool), np.isnan(quantiles[:, 0])
+    drop = xp.diff(quantiles, axis=1).min(1, initial=0) + 0 * quantiles[:, 0]
+    return drop < -(epsilon() ** 0.6) * xp.maximum(
+        abs(quantiles[:, 0]), abs(quantiles[:, -1])
+    ), xp.isnan(drop)
 
 
 def _as_levels(value: Any, name: str) -> AnyArray:

@@ -18,6 +18,7 @@ from .._numerics.arrays import (
     epsilon,
     is_concrete,
     namespace,
+    own,
     pad,
     padded_length,
     staged,
@@ -45,6 +46,18 @@ from .laws import Table
 from .wasserstein import squared_distance, warn_of_missing
 
 
+class Space(NamedTuple):
+    """The quantile functions that a fit may predict."""
+
+    levels: Float[Array, " m"]
+    bounds: Bounds
+
+    def project(self, quantiles: Float[Array, "k m"]) -> Float[Array, "k m"]:
+        """Levels weigh in proportion to their spacing, so equally spaced ones weigh the same."""
+        spacing = jnp.gradient(self.levels) if len(self.levels) > 1 else jnp.ones(1)
+        return project(quantiles, jnp.asarray(spacing)[None], self.bounds)
+
+
 class Sample(NamedTuple):
     """The training data. NaN curves, and rows added as padding, have zero weight."""
 
@@ -53,13 +66,7 @@ class Sample(NamedTuple):
     duration: Float[Array, " n"]
     weights: Float[Array, " n"]
     groups: Int[Array, " n"]
-    levels: Float[Array, " m"]
-    bounds: Bounds
-
-    def project(self, quantiles: Float[Array, "k m"]) -> Float[Array, "k m"]:
-        """Levels weigh in proportion to their spacing, so equally spaced ones weigh the same."""
-        spacing = jnp.gradient(self.levels) if len(self.levels) > 1 else self.levels
-        return project(quantiles, jnp.asarray(spacing)[None], self.bounds)
+    space: Space
 
 
 class Smoother(eqx.Module):
@@ -103,12 +110,14 @@ class FrechetFit(eqx.Module):
         """
         x = self.design.read(x)
         check_size(
-            (len(x), len(self.levels)), "The predictions", "Predict at fewer points at once."
+            (len(x), len(self.sample.space.levels)),
+            "The predictions",
+            "Predict at fewer points at once.",
         )
-        shared = self.smoother, self.prepared, self._levels_and_bounds()
+        shared = self.smoother, self.prepared, self.sample.space
         quantiles, valid = map_chunks(_predict, x, *shared, cost=self.smoother.cost(self.sample))
         _warn_of_unreached(valid)
-        law = Table(quantiles, to_jax(view(self.levels)[None]))
+        law = Table(quantiles, view(self.sample.space.levels)[None])
         return Exceedance(law, self._times(valid, duration), valid, Labels.of(None, len(x)))
 
     def expected_survival(self, x: Any, u: Any) -> Float[Array, "k *m"]:
@@ -142,7 +151,7 @@ class FrechetFit(eqx.Module):
     @property
     def levels(self) -> Float[Array, " m"]:
         """The levels at which predictions are exact. Between them, quantiles are joined by lines."""
-        return self.sample.levels
+        return to_jax(self.sample.space.levels)
 
     @property
     def groups(self) -> Int[Array, " n"]:
@@ -162,9 +171,6 @@ class FrechetFit(eqx.Module):
     def __repr__(self) -> str:
         covariates = listing(self.design.columns.names, "covariate")
         return f"{type(self).__name__}({len(self.exceedances):,} curves, {covariates})"
-
-    def _levels_and_bounds(self) -> Sample:
-        return Sample(*[None] * 5, self.sample.levels, self.sample.bounds)  # pyright: ignore
 
     def _times(self, shares: Array, duration: Any) -> Array:
         with eagerly((shares, duration, self.sample)):
@@ -193,7 +199,8 @@ def gather(
     """Check a fit's arguments, and tabulate its curves."""
     batch = as_exceedance(exceedances, "exceedances")
     warn_of_missing(batch, "fit")
-    usable = ~np.isin(np.arange(len(batch)), missing(batch.duration))
+    usable = np.ones(len(batch), bool)
+    usable[missing(batch.duration)] = False
     design, offsets, weights, groups = read_covariates(
         x, batch.labels, usable, formula, weights, groups
     )
@@ -203,10 +210,10 @@ def gather(
         _check_variation(np.asarray(offsets)[usable & (weights > 0)], design)
     quantiles = tabulate(batch, grid)
     size = padded_length(quantiles, 0)
-    rows = _exclude_missing(
-        *(pad(x, size, 0) for x in (offsets, quantiles, batch.duration, weights))
-    )
-    return Sample(*rows, to_jax(pad(groups, size, 0)), to_jax(grid), bounds), design
+    rows = [pad(x, size, 0) for x in (offsets, quantiles, batch.duration, weights)]
+    if not (usable.all() and is_concrete(batch.duration)):
+        rows = _exclude_missing(*rows)
+    return Sample(*rows, pad(groups, size, 0), Space(own(grid), bounds)), design
 
 
 @compiled
@@ -224,18 +231,20 @@ def _check_variation(x: np.ndarray, design: Design) -> None:
         raise ValueError(
             f"A fit on {x.shape[1]} covariate columns needs more curves than that, but has {len(x)}."
         )
+    x = np.array(x.T, np.float64, order="C")
     if constant := [
         name
-        for name, column in zip(design.columns.names, x.T, strict=True)
+        for name, column in zip(design.columns.names, x, strict=True)
         if column.min() == column.max()
     ]:
         raise ValueError(
             f"`x` is constant in {listing(constant, 'column')}, so no effect can be estimated. Drop it."
         )
-    if x.shape[1] == 1:
+    if len(x) == 1:
         return
-    centred = x - x.mean(0, dtype=np.float64)
-    triangle = np.linalg.qr(centred / np.linalg.norm(centred, axis=0), "r")
+    x -= x.mean(1, keepdims=True)
+    triangle = np.linalg.qr(x.T, "r")
+    triangle /= np.linalg.norm(triangle, axis=0)
     if len(dependent := flagged(np.abs(np.diagonal(triangle)) < collinearity_tolerance())):
         first = dependent[0]
         shares = np.linalg.solve(triangle[:first, :first], triangle[:first, first])
@@ -262,8 +271,8 @@ def _exclude_missing(
     return *blank, jnp.where(empty, 0, duration), jnp.where(empty, 0, weights)
 
 
-def _predict(x: Array, smoother: Smoother, prepared: PyTree, sample: Sample) -> tuple[Array, Array]:
-    quantiles = sample.project(smoother.apply(prepared, x))
+def _predict(x: Array, smoother: Smoother, prepared: PyTree, space: Space) -> tuple[Array, Array]:
+    quantiles = space.project(smoother.apply(prepared, x))
     return quantiles, jnp.where(jnp.isnan(quantiles[:, 0]), jnp.nan, 1.0)
 
 
@@ -297,13 +306,13 @@ def _residuals(
 ) -> Array:
     x, quantiles, weights = rows
     fitted = jnp.where(
-        weights[:, None] > 0, sample.project(smoother.apply(prepared, x, True)), quantiles
+        weights[:, None] > 0, sample.space.project(smoother.apply(prepared, x, True)), quantiles
     )
-    return weights * squared_distance(fitted, quantiles, sample.levels)
+    return weights * squared_distance(fitted, quantiles, sample.space.levels)
 
 
 @compiled
 def _explained(residuals: Array, sample: Sample) -> Array:
     mean = weighted_mean(sample.quantiles, sample.weights)
-    total = jnp.sum(sample.weights * squared_distance(sample.quantiles, mean, sample.levels))
+    total = jnp.sum(sample.weights * squared_distance(sample.quantiles, mean, sample.space.levels))
     return 1 - ratio(residuals.sum(), total, jnp.nan)

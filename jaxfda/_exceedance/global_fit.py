@@ -8,6 +8,7 @@ from jaxtyping import Array, Float
 
 from .._numerics.arrays import compiled
 from .._numerics.linear import contract, ratio, root, weighted_mean
+from .._numerics.ordering import first
 from .exceedance import Exceedance
 from .fit import FrechetFit, Sample, Smoother, collinearity_tolerance, gather, prepare
 
@@ -30,17 +31,24 @@ class _Plane(NamedTuple):
 
 class _Linear(Smoother):
     def prepare(self, x: Array, weights: Array, responses: Array) -> _Plane:
-        centre, mean = weighted_mean(x, weights), weighted_mean(responses, weights)
+        centre = weighted_mean(x, weights)
         basis, triangle, independent = orthogonalise(x - centre, weights)
-        projections = contract("np,nm->pm", basis * root(weights)[:, None], responses - mean)
-        slopes = jax.scipy.linalg.solve_triangular(triangle, projections)
+        # One pass over the responses gives their mean and their slopes.
+        origin = jax.lax.stop_gradient(responses[first(weights > 0)])
+        averages = jnp.column_stack([weights / weights.sum(), basis * root(weights)[:, None]])
+        shift, projections = jnp.split(contract("np,nm->pm", averages, responses - origin), [1])
+        mean = origin + shift[0]
+        # Rounding leaves the basis slightly short of orthogonal to the constant.
+        slopes = jax.scipy.linalg.solve_triangular(
+            triangle, projections - averages[:, 1:].sum(0)[:, None] * shift
+        )
         return _Plane(centre, jnp.where(independent.all(), mean, jnp.nan), slopes)
 
     def apply(self, prepared: _Plane, x: Array, in_sample: bool = False) -> Array:
         return prepared.mean + contract("kp,pm->km", x - prepared.centre, prepared.slopes)
 
     def cost(self, sample: Sample) -> int:
-        return len(sample.levels)
+        return len(sample.space.levels)
 
 
 def orthogonalise(

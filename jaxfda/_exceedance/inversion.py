@@ -13,7 +13,7 @@ from jaxtyping import Array, Float
 from .._numerics.arrays import epsilon, everywhere
 from .._numerics.chunks import in_blocks
 from .._numerics.linear import ratio
-from .._numerics.ordering import at, count_below, running_sum, shifted, sort
+from .._numerics.ordering import at, bin_sums, count_below, running_sum, shifted, sort
 from .segments import Segments, soft_share_above
 
 _BINS = 512
@@ -42,9 +42,6 @@ def exact_quantiles(
     ordered = sort(knots)
     rank = count_below(ordered, knots)
 
-    def by_rank(per_knot: Array) -> Array:
-        return jnp.zeros_like(knots).at[rank].add(per_knot, mode="promise_in_bounds")
-
     gaps = shifted(ordered, -1, high) - ordered
     if linear:
         share = weights * ratio(1, weights.sum())
@@ -55,12 +52,12 @@ def exact_quantiles(
         # A nearly level segment adds a huge slope and later removes it. Multiples of 1/32 sum
         # exactly, so keeping them apart from the remainders leaves no trace of it.
         coarse = jnp.round(32 * slope) / 32
-        density = sum(running_sum(by_rank(_at_knots(part))) for part in (coarse, slope - coarse))
-        between = jnp.maximum(density, 0) * gaps * unit
         halves = jnp.where(level, share / 2, 0)
-        atoms = by_rank(halves + shifted(halves, -1, 0))
+        terms = [halves + shifted(halves, -1, 0), _at_knots(coarse), _at_knots(slope - coarse)]
+        atoms, *changes = bin_sums(rank, terms, len(knots))
+        between = jnp.maximum(sum(map(running_sum, changes)), 0) * gaps * unit
     else:
-        between, atoms = jnp.zeros_like(gaps), by_rank(weights)
+        (atoms,), between = bin_sums(rank, [weights], len(knots)), jnp.zeros_like(gaps)
     cell, progress = _invert(atoms + between, between, levels)
     value = jnp.minimum(at(ordered, cell) + progress * at(gaps, cell), at(ordered, cell + 1))
     return jnp.where(levels >= 1, high, value)
@@ -71,7 +68,7 @@ def _invert(masses: Array, spread: Array, levels: Array) -> tuple[Array, Array]:
     cumulative = running_sum(masses)
     target = levels * cumulative[-1]
     # A level that meets the top of an atom belongs to it, however the product rounds.
-    cell = count_below(cumulative, target * (1 - 4 * epsilon()))
+    cell = count_below(cumulative[:-1], target * (1 - 4 * epsilon()))
     return cell, jnp.clip(1 - ratio(at(cumulative, cell) - target, at(spread, cell), 1), 0, 1)
 
 
@@ -115,16 +112,16 @@ def binned_quantiles(
     low, high = Segments.through(knots, weights, True).extent()
     width = (high - low) / _BINS
     place = jnp.clip((knots - low) * ratio(1, width), 0, _BINS)
-    index = jnp.minimum(place.astype(jnp.int32), _BINS - 1)
-    rise = place - shifted(place, 1, 0)
+    index = jnp.clip(place.astype(jnp.int32), 0, _BINS - 1)
+    rise = jnp.diff(jnp.concatenate([place[:1], place, place[-1:]]))
     # A short segment goes whole into one bin, since its steep slope would cancel badly.
     short = jnp.abs(rise) < 1 / 16
-    change = _at_knots(jnp.where(short, 0, weights / jnp.where(short, 1, rise)))
-    carried = change * (place - index) - jnp.where(short, weights, 0)
-    steps = jnp.zeros(_BINS + 1, knots.dtype)
-    steps = steps.at[index].add(change - carried, mode="promise_in_bounds")
-    steps = steps.at[index + 1].add(carried, mode="promise_in_bounds")
-    masses = jnp.maximum(running_sum(steps[:-1]), 0)
+    change = jnp.diff(jnp.where(short, 0, jnp.append(weights, 0) / rise))
+    # A change of density counts in every later bin, and in the part of its own that lies above it.
+    changes, missed = bin_sums(
+        index, [change, change * (place - index) - jnp.where(short[:-1], weights, 0)], _BINS
+    )
+    masses = jnp.maximum(running_sum(changes) - missed, 0)
     cell, progress = _invert(masses, masses, levels)
     binned = low + (cell + progress) * width
     resolved = masses.max() <= _HEAVIEST_BIN * weights.sum()

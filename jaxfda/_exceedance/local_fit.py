@@ -1,5 +1,6 @@
 """Local Fréchet regression: the analogue of local linear regression."""
 
+import functools
 from typing import Any, NamedTuple
 
 import equinox as eqx
@@ -13,6 +14,7 @@ from .._numerics.checks import as_positive, one_or_each
 from .._numerics.chunks import map_chunks
 from .._numerics.kernels import Kernel, as_kernel
 from .._numerics.linear import contract, ratio, solve_normal, weighted_mean
+from .._numerics.ordering import tally
 from .._numerics.tuning import Tuned, scan_then_minimise, scored_rows, trimmed
 from .exceedance import Exceedance
 from .fit import FrechetFit, Sample, Smoother, gather, prepare
@@ -70,8 +72,8 @@ class _LocalLinear(Smoother):
         centres = jnp.all(
             jnp.stack([k | (jnp.abs(x) < 1e-4) for k, x in zip(kept, lean, strict=True)]), 0
         )
-        near = usable & jnp.all(jnp.stack([jnp.abs(d) < self.kernel.core for d in distances]), 0)
-        enough = centres & (jnp.sum(near, -1, dtype=weights.dtype) > count)
+        farthest = functools.reduce(jnp.maximum, map(jnp.abs, distances))
+        enough = centres & (tally(jnp.where(usable, farthest, jnp.inf) < self.kernel.core) > count)
         return weights, enough, jnp.all(jnp.stack(kept), 0)
 
 
@@ -202,5 +204,7 @@ def _held_out_errors(
     )
     # A curve that cannot be predicted is charged the error of the overall mean.
     weights = jnp.where((enough & identified)[:, None], weights, 0)
-    fitted = sample.project(training.mean + contract("kn,nm->km", weights, training.deviations))
-    return squared_distance(fitted, quantiles, sample.levels)
+    fitted = sample.space.project(
+        training.mean + contract("kn,nm->km", weights, training.deviations)
+    )
+    return squared_distance(fitted, quantiles, sample.space.levels)

@@ -8,7 +8,7 @@ import numpy as np
 from tqdm.auto import tqdm
 
 from .._curves.curves import Curves
-from .._numerics.checks import as_count, as_finite, as_numbers, as_scalar, as_share, require
+from .._numerics.checks import as_count, as_finite, as_scalar, as_share, without_infinity
 from .fit import ExpectileFit
 from .losses import expectile, pinball_loss
 from .regression import expectile_regression
@@ -97,9 +97,7 @@ def lagged_curves(
     """
     window, horizon = as_count(window, "window", 2), as_count(horizon, "horizon", 1)
     predictor, response = (
-        np.atleast_2d(
-            require(as_numbers(x, name), lambda x: abs(x) != np.inf, name, "finite or NaN")
-        )
+        np.atleast_2d(without_infinity(x, name))
         for x, name in ((predictor, "predictor"), (response, "response"))
     )
     if (

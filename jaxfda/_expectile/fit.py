@@ -1,5 +1,6 @@
 """A fitted expectile or quantile regression."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple, Self
 
 import equinox as eqx
@@ -189,7 +190,8 @@ class ExpectileFit(eqx.Module):
 def capacity(neighbours: int, training: Training, recipe: Recipe) -> int:
     """How many slots a neighbourhood needs. A kernel with no edge weighs every curve."""
     size = len(training.y)
-    return min(bucket(neighbours), size) if neighbours and recipe.kernel.compact else size
+    # The spare eighth lets the search over all curves stop early.
+    return min(bucket(neighbours) * 9 // 8, size) if neighbours and recipe.kernel.compact else size
 
 
 @compiled
@@ -206,18 +208,31 @@ def cross_validate(
 ) -> Float[Array, " c"]:
     scored = scored_rows(len(training.y))
     candidates = len(jax.tree.leaves(reach)[0])
-    cost = (len(training.y) * _search_cost(training) + candidates * capacity) // 4
-    errors = map_rows(
-        held_out_errors,
-        scored,
-        geometry,
-        training,
-        reach,
-        cost=cost,
-        recipe=recipe,
-        capacity=capacity,
-    )
-    return _mean_error(errors, training.weights, scored)
+
+    def score(capacity: int) -> tuple[Array, ...]:
+        cost = (len(training.y) * _search_cost(training) + candidates * capacity) // 4
+        return map_rows(
+            held_out_errors,
+            scored,
+            geometry,
+            training,
+            reach,
+            cost=cost,
+            recipe=recipe,
+            capacity=capacity,
+        )
+
+    return _mean_error(*_with_room(score, capacity, len(training.y)), training.weights, scored)
+
+
+def _with_room(
+    compute: Callable[[int], tuple[Array, ...]], capacity: int, size: int
+) -> tuple[Array, ...]:
+    """`compute(capacity)`, done again with a slot for every curve if ties overflowed."""
+    *found, whole = compute(capacity)
+    if capacity == size:
+        return tuple(found)
+    return shortcut(everywhere(whole), lambda: tuple(found), lambda: compute(size)[:-1], len(whole))
 
 
 @compiled
@@ -231,20 +246,15 @@ def _search_cost(training: Training) -> int:
 
 @staged
 def _predict(rows: tuple, shared: tuple, *, recipe: Recipe, capacity: int) -> tuple[Array, Array]:
-    training, levels = shared[2], shared[4]
+    training = shared[2]
     size = len(training.y)
 
     def solve(capacity: int) -> tuple[Array, ...]:
-        cost = (
-            size * _search_cost(training) + capacity * levels.size * (1 + len(training.resolution))
-        ) // 2
+        cost = (size * _search_cost(training) + capacity * (1 + len(training.resolution))) // 2
         return map_rows(_predict_one, rows, *shared, cost=cost, recipe=recipe, capacity=capacity)
 
-    *found, whole = solve(capacity)
-    if capacity == size:
-        return tuple(found)
-    # Only among duplicates can more curves share the weight than there are slots.
-    return shortcut(everywhere(whole), lambda: tuple(found), lambda: solve(size)[:2], len(whole))
+    predictions, converged = _with_room(solve, capacity, size)
+    return predictions, converged
 
 
 def _predict_one(

@@ -9,8 +9,8 @@ from jaxtyping import Array, Bool, Float, Int
 
 from .._numerics.kernels import Kernel
 from .._numerics.linear import contract, rank_tolerance, ratio, solve_normal, weighted_mean
-from .._numerics.ordering import at, sort
-from .neighbours import Geometry, Points, Training, guard, kth_distance, neighbourhood, weigh
+from .._numerics.ordering import at, kth_smallest, sort, tally
+from .neighbours import Geometry, Points, Training, guard, neighbourhood, weigh
 from .problem import Problem
 
 
@@ -47,14 +47,14 @@ def predict_at(
     if reach.neighbours is None:
         squared_radius = reach.bandwidth**2  # pyright: ignore
     else:
-        squared_radius = kth_distance(near, reach.neighbours, capacity, len(usable))
+        squared_radius = kth_smallest(near.squared, reach.neighbours)
         sound &= reach.neighbours <= usable.sum()
     weights = weigh(near, squared_radius, recipe.kernel, reach.neighbours is not None)
     problem = Problem.of(near.offsets, near.y, weights, training.resolution)
     known = jnp.where(levels > 0, levels, 0.5)
-    predictions, converged = jax.vmap(
-        lambda level: recipe.solver(problem, level, recipe.optimizer)
-    )(known)
+    predictions, converged = jax.lax.map(
+        lambda level: recipe.solver(problem, level, recipe.optimizer), known
+    )
     if recipe.guarded:
         predictions = guard(predictions, near, weights)
     if len(levels) > 1:  # Rearrangement: the k-th lowest level gets the k-th lowest prediction.
@@ -72,7 +72,7 @@ def held_out_errors(
     *,
     recipe: Recipe,
     capacity: int,
-) -> Float[Array, " c"]:
+) -> tuple[Float[Array, " c"], Bool[Array, ""]]:
     """A curve's squared error at level 0.5, predicted without its group, for every candidate at once."""
     usable = (training.weights > 0) & (training.groups != training.groups[row])
     largest = 0 if reach.neighbours is None else reach.neighbours.max()
@@ -80,8 +80,13 @@ def held_out_errors(
     if reach.neighbours is None:
         squared_radii = reach.bandwidth**2  # pyright: ignore
     else:
-        ordered = sort(near.squared)
-        squared_radii = at(ordered, jnp.minimum(reach.neighbours, jnp.sum(ordered < jnp.inf)) - 1)
+        ranks = jnp.minimum(reach.neighbours, tally(near.squared < jnp.inf).astype(int))
+        # Sorting serves many ranks at once, but has no derivative; a chosen k needs none.
+        squared_radii = (
+            at(sort(near.squared), ranks - 1)
+            if len(ranks) > 1
+            else kth_smallest(near.squared, ranks[0])[None]
+        )
     weights = weigh(near, squared_radii, recipe.kernel, reach.neighbours is not None)
 
     # Level 0.5 is least squares, so one product gives every candidate's normal equations.
@@ -110,4 +115,6 @@ def held_out_errors(
     if recipe.guarded:
         error = guard(error, near._replace(y=columns[-1]), weights)
     # A curve with no neighbour is charged the error of the overall mean.
-    return jnp.where(total > 0, error, weighted_mean(training.y, training.weights) - own) ** 2
+    return jnp.where(
+        total > 0, error, weighted_mean(training.y, training.weights) - own
+    ) ** 2, near.whole | (training.weights[row] == 0)

@@ -8,7 +8,7 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from .._numerics.arrays import compiled, is_concrete, pad, padded_length, to_jax
-from .._numerics.checks import as_numbers, as_share, as_weights, require, warn
+from .._numerics.checks import as_numbers, as_share, as_weights, warn, without_infinity
 from .newton import fit_expectile
 from .problem import Problem
 
@@ -49,7 +49,7 @@ def expectile(y: Any, level: Any, *, weights: Any = None) -> Float[Array, "*leve
         >>> print(fda.expectile([0.0, 10.0], [0.5, 0.9]))
         [5. 9.]
     """
-    y = require(as_numbers(y, "y"), lambda x: abs(x) != np.inf, "y", "finite or NaN")
+    y = without_infinity(y, "y")
     if y.ndim != 1 or y.size == 0:
         raise ValueError(
             f"`y` must have shape (n,), not {y.shape}. For many samples use `jax.vmap`."

@@ -11,7 +11,7 @@ from jaxtyping import Array, Bool, Float
 
 from .._curves.alignment import align, common_grid
 from .._curves.curves import Curves, as_curves
-from .._numerics.arrays import AnyArray, compiled, eagerly, epsilon, is_concrete, to_jax, view
+from .._numerics.arrays import AnyArray, compiled, eagerly, epsilon, is_concrete, own, view
 from .._numerics.checks import as_count, check_size
 from .._numerics.chunks import map_rows
 from .._numerics.components import principal_axes
@@ -147,7 +147,7 @@ def prepare_grid(metric: Metric, grid: Precise) -> Any:
         raise ValueError("`curves` need at least two readings each to have distances.")
     with eagerly(grid):
         times = grid.value - grid.value[0] if is_concrete(grid) else grid - grid[0]
-        return jax.tree.map(to_jax, metric.prepare(view(times)))
+        return jax.tree.map(own, metric.prepare(view(times)))
 
 
 @compiled
@@ -165,7 +165,7 @@ def embed(
 
 def squared_distances(points: Float[Array, "d n"], query: Float[Array, " d"]) -> Float[Array, " n"]:
     """By differences rather than a Gram matrix, so that duplicates are at distance zero."""
-    if len(points) <= 8:  # One fused loop over the points, which a short reduction would prevent.
+    if len(points) <= 32:  # One fused loop over the points, which a short reduction would prevent.
         return sum(((row - at) ** 2 for row, at in zip(points, query, strict=True)), jnp.zeros(()))
     return jnp.sum((points - query[:, None]) ** 2, 0)
 

@@ -11,7 +11,7 @@ from jaxtyping import Array, Bool, Float, Int
 from .._numerics.arrays import epsilon
 from .._numerics.kernels import Kernel
 from .._numerics.linear import ratio
-from .._numerics.ordering import at, kth_smallest, positions
+from .._numerics.ordering import at, kth_bounds, positions, tally
 from .metrics import squared_distances
 
 Pairwise = Callable[[Array, Array], Array]
@@ -64,7 +64,7 @@ class Neighbourhood(NamedTuple):
     y: Float[Array, " k"]
     weights: Float[Array, " k"]
     whole: Bool[Array, ""]
-    """False if tied curves that should share the weight did not all fit."""
+    """False if so many curves are tied that they did not all fit."""
 
 
 def neighbourhood(
@@ -75,37 +75,18 @@ def neighbourhood(
     count: Array | int,
     capacity: int,
 ) -> Neighbourhood:
-    """The `count` nearest usable curves in `capacity` slots, or every curve if that many fit."""
+    """At least the `count` nearest usable curves, in `capacity` slots; every curve if that many fit."""
+    squared = jnp.where(usable, geometry.squared_distances(training.points, query), jnp.inf)
     points, y, weights, whole = training.points, training.y, training.weights, jnp.array(True)
     if capacity < len(y):
-        # The search carries no derivatives; the few distances that it keeps are taken again.
-        squared = jnp.where(
-            usable, jax.lax.stop_gradient(geometry.squared_distances(points, query)), jnp.inf
-        )
-        radius = kth_smallest(squared, count)
-        closer = squared < radius
-        # Curves tied at the radius weigh nothing, so one of them is enough to mark it.
-        index = (
-            positions(closer, capacity).at[-1].set(jnp.argmax(squared == radius).astype(jnp.int32))
-        )
-        whole = jnp.any(squared < radius * (1 - _tie()))
-        points, y, weights, usable = (
-            points.take(index),
-            at(y, index),
-            at(weights, index),
-            index < len(y),
-        )
-    squared = jnp.where(usable, geometry.squared_distances(points, query), jnp.inf)
+        near = squared <= kth_bounds(squared, count, capacity - 1)[1] * (1 + _tie())
+        index = positions(near, capacity)
+        usable, whole = index < len(y), tally(near) <= capacity
+        squared, y, weights = (at(x, index) for x in (squared, y, weights))
+        points, squared = points.take(index), jnp.where(usable, squared, jnp.inf)
     return Neighbourhood(
         squared, geometry.offsets(points, query), y, jnp.where(usable, weights, 0), whole
     )
-
-
-def kth_distance(near: Neighbourhood, count: Array, capacity: int, size: int) -> Float[Array, ""]:
-    """The squared distance to the `count`-th nearest curve, with its derivative."""
-    if capacity < size:
-        return near.squared[-1]
-    return near.squared[jnp.argmax(near.squared == kth_smallest(near.squared, count))]
 
 
 def weigh(

@@ -33,14 +33,13 @@ def _evaluate(
 ) -> tuple[Array, Array, dict[str, Any]]:
     residuals = problem.residuals(coefficients)
     # This scaling keeps the curvature near 1 at any level, so one learning rate suits them all.
-    weights = (
-        problem.weights
-        * jnp.where(residuals > 0, level, 1 - level)
-        / jax.lax.stop_gradient(jnp.sqrt(level * (1 - level)))
+    unit = 1 / jax.lax.stop_gradient(jnp.sqrt(level * (1 - level)))
+    weights = jnp.where(
+        residuals > 0, problem.weights * (level * unit), problem.weights * ((1 - level) * unit)
     )
-    columns = list(problem.regressors)
+    columns = [1, *problem.regressors[1:]]
     hessian = [[jnp.sum(weights * a * b) for b in columns[: i + 1]] for i, a in enumerate(columns)]
-    gradient = -jnp.sum(problem.regressors * (weights * residuals), -1)
+    gradient = -jnp.stack([jnp.sum(weights * residuals * column) for column in columns])
     return jnp.sum(weights * residuals**2) / 2, gradient, {"hessian": hessian}
 
 

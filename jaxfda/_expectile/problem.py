@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from .._numerics.linear import rank_tolerance, ratio, root
+from .._numerics.ordering import first
 
 
 class Problem(NamedTuple):
@@ -16,7 +17,7 @@ class Problem(NamedTuple):
     the constant. One that the data cannot identify is all zero.
     """
 
-    regressors: Float[Array, "p k"]
+    regressors: list[Float[Array, " k"]]
     response: Float[Array, " k"]
     weights: Float[Array, " k"]
     query: Float[Array, " p"]
@@ -33,29 +34,29 @@ class Problem(NamedTuple):
     ) -> "Problem":
         """The regression of y on `offsets` from the query. Variation below `resolution` is rounding."""
         weights = weights * ratio(1, weights.sum())
-        # The query rides along as a last point of no weight.
-        columns = jnp.pad(jnp.where(weights > 0, offsets, 0), ((0, 0), (0, 1)))
-        padded = jnp.append(weights, 0)
-        columns -= jnp.sum(padded * columns, -1, keepdims=True)
-        least = jnp.maximum(rank_tolerance() * jnp.sum(padded * columns**2, -1), resolution**2)
-        basis = [jnp.ones_like(padded)]
-        for index in range(len(offsets)):  # Gram–Schmidt.
-            column, columns = columns[0], columns[1:]
-            square = jnp.sum(padded * column**2)
-            basis.append(column * ratio(1, root(jnp.where(square > least[index], square, 0))))
-            columns -= jnp.sum(padded * basis[-1] * columns, -1, keepdims=True) * basis[-1]
-        regressors = jnp.stack(basis)
+        basis, query = [jnp.ones_like(weights)], [jnp.ones(())]
+        for column, least in zip(offsets, resolution**2, strict=True):  # Gram–Schmidt.
+            column, position = jnp.where(weights > 0, column, 0), jnp.zeros(())
+            for index, (earlier, there) in enumerate(zip(basis, query, strict=True)):
+                share = jnp.sum(weights * earlier * column)
+                column, position = column - share * earlier, position - share * there
+                if index == 0:
+                    least = jnp.maximum(least, rank_tolerance() * jnp.sum(weights * column**2))
+            square = jnp.sum(weights * column**2)
+            unit = ratio(1, root(jnp.where(square > least, square, 0)))
+            basis.append(column * unit)
+            query.append(position * unit)
 
-        centre = jax.lax.stop_gradient(y[jnp.argmax(weights)])
+        centre = jax.lax.stop_gradient(y[first(weights == weights.max())])
         deviations = jnp.where(weights > 0, y - centre, 0)
         scale = jax.lax.stop_gradient(jnp.sum(weights * jnp.abs(deviations)))
         scale = jnp.where(scale > 0, scale, 1)
-        return Problem(
-            regressors[:, :-1], deviations / scale, weights, regressors[:, -1], centre, scale
-        )
+        return Problem(basis, deviations * (1 / scale), weights, jnp.stack(query), centre, scale)
 
     def least_squares(self) -> Float[Array, " p"]:
-        return jnp.sum(self.regressors * (self.weights * self.response), -1)
+        return jnp.stack(
+            [jnp.sum(column * self.weights * self.response) for column in self.regressors]
+        )
 
     def residuals(self, coefficients: Float[Array, " p"]) -> Float[Array, " k"]:
         return self.response - sum(

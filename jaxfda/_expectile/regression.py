@@ -14,7 +14,7 @@ from .._curves.alignment import align, common_grid
 from .._curves.curves import Curves, as_curves
 from .._curves.pairing import in_curve_order
 from .._curves.tables import id_column
-from .._numerics.arrays import compiled, is_concrete, pad, padded_length, to_jax, view
+from .._numerics.arrays import compiled, is_concrete, own, pad, padded_length, to_jax, view
 from .._numerics.checks import (
     as_count,
     as_numbers,
@@ -24,8 +24,8 @@ from .._numerics.checks import (
     as_weights,
     missing,
     one_each,
-    require,
     warn,
+    without_infinity,
 )
 from .._numerics.kernels import as_kernel
 from .._numerics.labels import Labels, group_codes
@@ -145,7 +145,7 @@ def _regress(solver: Callable, curves: Curves, y: Any, level: Any, **options: An
         options["weights"],
         options["groups"],
     )
-    floor = _floor(y, weights)
+    given = y
 
     trends = None
     if options["sites"] is not None:
@@ -188,8 +188,7 @@ def _regress(solver: Callable, curves: Curves, y: Any, level: Any, **options: An
         )
         selection = Selection(to_jax(np.array(candidates)), errors)
         reach = Reach(_best(*selection), None)
-    else:
-        floor = to_jax(-np.inf)
+    floor = _floor(given, weights) if recipe.guarded else own(-np.inf)
     return ExpectileFit(
         to_jax(level),
         selection,
@@ -212,7 +211,7 @@ def _rows(
     """The training rows, padded, and how many of them count."""
     count, labels = len(curves), curves.labels
     y = one_each(as_numbers(in_curve_order(y, labels, "y"), "y"), count, "y")
-    y = require(y, lambda x: abs(x) != np.inf, "y", "finite or NaN")
+    y = without_infinity(y, "y")
     weights = as_weights(in_curve_order(weights, labels, "weights"), count)
     groups = (
         id_column(labels, groups)
@@ -223,8 +222,8 @@ def _rows(
     if is_concrete(weights):
         usable &= weights > 0
     size = padded_length(values, 0)
-    rows = _exclude_missing(*(pad(to_jax(x), size, 0) for x in (values, y, weights)))
-    return *rows, to_jax(pad(group_codes(groups, count), size, 0)), int(usable.sum())
+    rows = _exclude_missing(*(pad(x, size, 0) for x in (values, own(y), weights)))
+    return *rows, pad(group_codes(groups, count), size, 0), int(usable.sum())
 
 
 def _warn_of_missing(empty: np.ndarray, labels: Labels) -> np.ndarray:

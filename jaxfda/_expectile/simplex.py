@@ -14,7 +14,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from .._numerics.arrays import epsilon
 from .._numerics.descent import descend, largest
-from .._numerics.ordering import kth_smallest
+from .._numerics.ordering import first, kth_smallest
 from .problem import Problem
 
 
@@ -38,8 +38,9 @@ def fit_quantile(
             jax.lax.stop_gradient(problem), jax.lax.stop_gradient(level), start, optimizer
         )
     fixed, level = jax.lax.stop_gradient((problem, level))
-    count, size = problem.regressors.shape
-    weights, identified = fixed.weights, jnp.any(fixed.regressors != 0, -1)
+    regressors = jnp.stack(problem.regressors)
+    count, size = regressors.shape
+    weights, identified = fixed.weights, jnp.any(regressors != 0, -1)
 
     def pivot(vertex: _Vertex) -> _Vertex:
         edges, residuals, held = vertex[:3]
@@ -59,7 +60,7 @@ def fit_quantile(
         ahead = (weights > 0) & (residuals * edge > 0) & (jnp.abs(edge) > 100 * epsilon())
         distance = jnp.where(ahead, residuals / jnp.where(ahead, edge, 1), jnp.inf)
         stop = kth_smallest(distance, rates[:, released].max(), weights * jnp.abs(edge))
-        taken = jnp.argmax(distance == stop).astype(jnp.int32)
+        taken = first(distance == stop)
         edge /= edge[taken]
         edges = (edges - edges[:, taken, None] * edge).at[released].set(edge)
         residuals = (residuals - residuals[taken] * edge).at[taken].set(0)
@@ -73,18 +74,18 @@ def fit_quantile(
 
     # Ties would let the walk stall, so it runs on slightly jittered responses.
     jitter = epsilon() ** 0.65 * np.random.default_rng(0).uniform(-1, 1, size)
-    first = _Vertex(
-        fixed.regressors,
+    initial = _Vertex(
+        jnp.stack(fixed.regressors),
         fixed.residuals(start) + jitter,
         jnp.full(count, -1, jnp.int32),
         jnp.array(False),
         jnp.array(0),
     )
-    vertex = jax.lax.while_loop(lambda v: ~v.optimal & (v.steps < 100 * count), pivot, first)
+    vertex = jax.lax.while_loop(lambda v: ~v.optimal & (v.steps < 100 * count), pivot, initial)
 
     # The fit through the held points' true values is exact, and carries the derivatives.
     found = vertex.held >= 0
-    system = jnp.where(found[:, None], problem.regressors.T[vertex.held], jnp.eye(count))
+    system = jnp.where(found[:, None], regressors.T[vertex.held], jnp.eye(count))
     coefficients = jnp.linalg.solve(system, jnp.where(found, problem.response[vertex.held], 0))
     return problem.predict(coefficients), vertex.optimal & jnp.all(found == identified)
 

@@ -22,7 +22,6 @@ from .._numerics.arrays import (
 )
 from .._numerics.checks import (
     as_finite,
-    as_numbers,
     as_positive,
     as_weights,
     listing,
@@ -30,6 +29,7 @@ from .._numerics.checks import (
     one_or_each,
     require,
     warn,
+    without_infinity,
 )
 from .._numerics.chunks import map_chunks
 from .._numerics.kernels import Kernel, as_kernel
@@ -161,9 +161,7 @@ def spatial_trend(
     """
     space = as_space(kernel, distance)
     sites = as_sites(sites, space)
-    values = require(
-        as_numbers(values, "values"), lambda x: abs(x) != np.inf, "values", "finite or NaN"
-    )
+    values = without_infinity(values, "values")
     if values.ndim not in (1, 2) or len(values) != len(sites):
         raise ValueError(
             f"`values` must have a row for each of the {len(sites)} sites, but has shape {values.shape}."
@@ -210,7 +208,7 @@ def fit_trend(
     else:
         distinct, index = sites, np.arange(len(sites))
     rows = _Rows(to_jax(pad(index.reshape(-1), len(values), 0)), *_drop_missing(values, weights))
-    totals = _total(rows, Precise.of(distinct).placed())
+    totals = _total(rows, Precise.of(distinct))
     tuning = None
     if bandwidth is None:
         tuning = trimmed(_tune(rows, totals, space=space))

@@ -15,7 +15,8 @@ from tqdm.auto import tqdm
 
 from .._numerics.arrays import adopt, devices, host_buffer, is_concrete, on_cpu
 from .._numerics.checks import as_count, check_size
-from .._numerics.chunks import cores, in_blocks, on_threads
+from .._numerics.chunks import in_blocks
+from .._numerics.threads import cores, on_threads
 from .checkpoint import Checkpoint
 from .program import Program, is_key
 
@@ -105,7 +106,7 @@ def _run(
     done = 0 if checkpoint is None else _restore(checkpoint, results)
     leader = jax.process_index() == 0
     if done == replicates:
-        return [adopt(result) for result in results]
+        return adopt(results)
     run, stride = program.compile(key, size), size * len(devices())
     # XLA gives one CPU device little parallelism within a batch, so several batches run at once.
     workers = cores() if on_cpu() and len(devices()) == 1 else 1
@@ -122,7 +123,7 @@ def _run(
         try:
             while done < replicates:
                 started, stop = time.monotonic(), min(done + rounds * workers * stride, replicates)
-                on_threads(compute, range(done, stop, stride)) if workers > 1 else compute(done)
+                on_threads(compute, range(done, stop, stride))
                 bar.update(stop - done)
                 done = stop
                 if checkpoint is not None and leader:
@@ -134,7 +135,7 @@ def _run(
                 checkpoint.save(results, done, force=True)
     if checkpoint is not None and jax.process_count() > 1:
         multihost_utils.sync_global_devices("jaxfda checkpoint saved")
-    return [adopt(result) for result in results]
+    return adopt(results)
 
 
 def _checkpoint(path: Any, program: Program, key: Array) -> Checkpoint:

@@ -123,12 +123,14 @@ def _replicate(array: Any, sharding: NamedSharding) -> Array:
 
 def _compiled_once(lowered: Any, mesh: Mesh) -> Any:
     """Reuse the executable of an identical program, whichever Python function it came from."""
+    # On a CPU each core runs a batch of its own, and splitting loops between cores would only contend.
+    options = {"xla_disable_hlo_passes": "cpu-parallel-task-assigner"} if on_cpu() else None
     text = lowered.as_text()
     if "callback" in text:  # The text does not say which Python function would be called.
-        return lowered.compile()
+        return lowered.compile(options)
     types = tuple(str(argument.dtype) for argument in jax.tree.leaves(lowered.args_info))
     identity = hashlib.sha256(text.encode()).digest(), types, mesh
-    _executables[identity] = _executables.pop(identity, None) or lowered.compile()
+    _executables[identity] = _executables.pop(identity, None) or lowered.compile(options)
     if len(_executables) > _KEPT_EXECUTABLES:
         _executables.popitem(last=False)
     return _executables[identity]

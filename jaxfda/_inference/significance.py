@@ -83,7 +83,7 @@ def _scores(
     x = sample.x[:, jnp.array([*kept, *tested])]
     basis, _, independent = orthogonalise(x - weighted_mean(x, weights), weights)
     reduced, extra = basis[:, : len(kept)], basis[:, len(kept) :]
-    scale = root(weights)[:, None] * jnp.sqrt(level_weights(sample.levels))
+    scale = root(weights)[:, None] * jnp.sqrt(level_weights(sample.space.levels))
     centred = (sample.quantiles - weighted_mean(sample.quantiles, weights)) * scale
     residuals = centred - contract("np,pm->nm", reduced, contract("np,nm->pm", reduced, centred))
 

@@ -18,12 +18,16 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, PyTree
 
+from .threads import on_threads
+
 # A NumPy array, a JAX array or a tracer. The two libraries' stubs do not combine usefully.
 AnyArray: TypeAlias = Any
 Function = TypeVar("Function", bound=Callable[..., Any])
 Tree = TypeVar("Tree")
 
 _ALIGNMENT = 64  # XLA adopts a host buffer without copying it when it is aligned to this.
+_SMALL = 2**12
+_COPIED_AT_ONCE = 2**20
 _LARGEST_PADDED = 2**21  # Beyond this many numbers, a padded copy costs more than it saves.
 
 
@@ -68,30 +72,48 @@ def namespace(*arrays: AnyArray) -> Any:
 
 def host_buffer(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
     """Memory for `adopt`. NumPy asks for huge pages, so filling it is several times faster."""
+    if math.prod(shape) < _SMALL:
+        return np.empty(shape, dtype)
     size = math.prod(shape) * np.dtype(dtype).itemsize
     raw = np.empty(size + _ALIGNMENT, np.uint8)
     start = -raw.ctypes.data % _ALIGNMENT
     return raw[start : start + size].view(dtype).reshape(shape)
 
 
-def adopt(buffer: np.ndarray) -> Array:
-    """Hand JAX a buffer that nobody else will write to."""
+def adopt(buffers: PyTree) -> Any:
+    """Hand JAX some buffers that nobody else will write to."""
     with jax.core.eval_context():
-        return jax.device_put(buffer, may_alias=True)
+        return jax.device_put(buffers, may_alias=True)
 
 
 def to_jax(array: AnyArray) -> Array:
     """A JAX array, floats in the working precision, that shares no memory with a NumPy input."""
+    array = own(array)
+    return array if isinstance(array, jax.Array) else adopt(array)
+
+
+def own(array: AnyArray) -> AnyArray:
+    """`to_jax` for arrays that users never see: NumPy input stays NumPy, which `jit` takes more cheaply."""
     if not isinstance(array, jax.Array):
         array = np.asarray(array)
-    is_float = jnp.issubdtype(array.dtype, jnp.floating)
+    is_float = array.dtype.kind == "f" or jnp.issubdtype(array.dtype, jnp.floating)
     dtype = float_type() if is_float else jax.dtypes.canonicalize_dtype(array.dtype)
     if isinstance(array, jax.Array):
+        if array.dtype == dtype:
+            return array
         with eagerly(array):
-            return array if array.dtype == dtype else array.astype(dtype)
+            return array.astype(dtype)
+    if array.size < _SMALL:
+        return np.array(array, dtype)
     buffer = host_buffer(array.shape, dtype)
-    buffer[...] = array
-    return adopt(buffer)
+    step = max(_COPIED_AT_ONCE * len(array) // array.size, 1)
+    on_threads(
+        lambda start: np.copyto(
+            buffer[start : start + step], array[start : start + step], "unsafe"
+        ),
+        range(0, len(array), step),
+    )
+    return buffer
 
 
 def eagerly(tree: PyTree) -> contextlib.AbstractContextManager:
@@ -150,6 +172,22 @@ def shortcut(
         return lambda: jax.tree.map(lambda x: jnp.broadcast_to(x, (rows, *x.shape[1:])), branch())
 
     return jax.lax.cond(applies, expanded(quick), expanded(general))
+
+
+def unfused(function: Callable[..., Tree], *arguments: Any) -> Tree:
+    """`function(*arguments)`, with the arguments computed in full beforehand.
+
+    On a CPU, XLA drops its own barriers and may fuse cheap work into a loop that it then cannot
+    vectorise. It does not look through a `cond`, here one that always takes the same branch.
+    """
+    if not on_cpu():
+        return function(*arguments)
+    probe = jax.lax.stop_gradient(jax.tree.leaves(arguments)[0]).reshape(-1)[0]
+    always = everywhere((probe >= 0) | ~(probe > 0))
+    nothing = jax.eval_shape(function, *arguments)
+    return jax.lax.cond(
+        always, function, lambda *_: jax.tree.map(jnp.zeros_like, nothing), *arguments
+    )
 
 
 def take_rows(tree: Tree, index: Any, count: int | None = None) -> Tree:

@@ -92,7 +92,7 @@ def blanks_as_missing(entries: np.ndarray) -> Any:
 
 
 def is_table(value: Any) -> bool:
-    return frames.is_into_dataframe(value)
+    return hasattr(value, "columns") and frames.is_into_dataframe(value)
 
 
 def require(
@@ -102,8 +102,8 @@ def require(
     if not is_concrete(array):
         return jnp.where(valid(array), array, jnp.nan)
     known = np.asarray(array)
-    wrong = ~valid(known)
-    if wrong.any():
+    if not (right := valid(known)).all():
+        wrong = ~right
         where = f" at {listing(np.unique(np.nonzero(wrong)[0]), 'position')}" if known.ndim else ""
         raise ValueError(f"`{name}` must be {rule}, but is {known[wrong].flat[0]:g}{where}.")
     return array
@@ -111,6 +111,12 @@ def require(
 
 def as_finite(value: Any, name: str) -> AnyArray:
     return require(as_numbers(value, name), lambda x: abs(x) < np.inf, name, "finite")
+
+
+def without_infinity(value: Any, name: str) -> AnyArray:
+    """Numbers, where NaN marks a missing one."""
+    array = as_numbers(value, name)
+    return require(array, lambda x: ~namespace(x).isinf(x), name, "finite or NaN")
 
 
 def as_positive(value: Any, name: str) -> AnyArray:
@@ -205,6 +211,6 @@ def flagged(mask: AnyArray) -> np.ndarray:
 
 def missing(array: AnyArray) -> np.ndarray:
     """The rows of a result that hold a NaN, if that can be known."""
-    if not is_concrete(array):
+    if not is_concrete(array) or not (absent := np.isnan(np.asarray(array))).any():
         return np.empty(0, int)
-    return flagged(np.isnan(np.asarray(array)).reshape(len(array), -1).any(1))
+    return np.flatnonzero(absent.reshape(len(array), -1).any(1))

@@ -6,9 +6,8 @@ depend on the number of rows, so a longer data set compiles nothing new.
 """
 
 import functools
-import os
-from collections.abc import Callable, Iterable
-from concurrent.futures import ThreadPoolExecutor
+import threading
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -18,17 +17,8 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxtyping import Array, PyTree
 
-from .arrays import (
-    AnyArray,
-    adopt,
-    eagerly,
-    float_type,
-    host_buffer,
-    is_concrete,
-    on_cpu,
-    pad,
-    view,
-)
+from .arrays import AnyArray, adopt, eagerly, host_buffer, is_concrete, on_cpu, pad, view
+from .threads import on_threads
 
 # Numbers in a chunk's largest intermediate array: about a cache on a CPU, far more on a GPU.
 _CPU_BUDGET = 2**17
@@ -74,18 +64,6 @@ def map_rows(
     return _map(_Task(function, tuple(options.items()), True), rows, shared, cost)
 
 
-def on_threads(function: Callable[[Any], Any], items: Iterable[Any]) -> list[Any]:
-    """`map` on every core. Workers inherit the settings that JAX keeps for each thread."""
-    wide = float_type() == np.float64
-    device = jax.config.jax_default_device  # pyright: ignore[reportAttributeAccessIssue]
-
-    def run(item: Any) -> Any:
-        with jax.enable_x64(wide), jax.default_device(device):
-            return function(item)
-
-    return list(_pool().map(run, items))
-
-
 def spread_rows(array: Array) -> Array:
     """Put an array that spans several devices on a plain mesh, whatever mesh it came on."""
     mesh = _mesh(array)
@@ -117,18 +95,6 @@ def _power_of_two(least: int) -> int:
     return 1 << (least - 1).bit_length()
 
 
-@functools.cache
-def cores() -> int:
-    affinity = getattr(os, "sched_getaffinity", None)
-    return len(affinity(0)) if affinity else os.cpu_count() or 1
-
-
-@functools.cache
-def _pool() -> ThreadPoolExecutor:
-    # More threads than this only queue for the interpreter lock.
-    return ThreadPoolExecutor(min(cores(), 16), "jaxfda")
-
-
 @functools.partial(jax.jit, static_argnums=0)
 def _one_chunk(task: _Task, rows: PyTree, shared: tuple) -> PyTree:
     return task(rows, shared)
@@ -142,20 +108,22 @@ def _across_cores(task: _Task, size: int, rows: PyTree, shared: tuple) -> PyTree
     leaves, structure = jax.tree.flatten(rows)
     leaves = [view(leaf) if len(leaf) == count else leaf for leaf in leaves]
 
-    def compute(start: int) -> PyTree:
+    results: list[PyTree] = []
+    allocating = threading.Lock()
+
+    def compute(start: int) -> None:
         chunk = [pad(x[start : start + size], size) if len(x) == count else x for x in leaves]
-        return jax.tree.map(np.asarray, _one_chunk(task, structure.unflatten(chunk), shared))
+        parts, shape = jax.tree.flatten(_one_chunk(task, structure.unflatten(chunk), shared))
+        with allocating:  # The first chunk to finish shows what the results look like.
+            if not results:
+                results.extend(
+                    [shape, [host_buffer((count, *x.shape[1:]), x.dtype) for x in parts]]
+                )
+        for result, part in zip(results[1], parts, strict=True):
+            result[start : start + size] = np.asarray(part)[: count - start]
 
-    def store(start: int, chunk: PyTree) -> None:
-        for result, part in zip(jax.tree.leaves(results), jax.tree.leaves(chunk), strict=True):
-            result[start : start + size] = part[: count - start]
-
-    # The first chunk runs alone: it compiles, and shows the shape of the results.
-    first = compute(0)
-    results = jax.tree.map(lambda x: host_buffer((count, *x.shape[1:]), x.dtype), first)
-    store(0, first)
-    on_threads(lambda start: store(start, compute(start)), range(size, count, size))
-    return jax.tree.map(adopt, results)
+    on_threads(compute, range(0, count, size))
+    return results[0].unflatten(adopt(results[1]))
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))

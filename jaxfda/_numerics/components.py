@@ -7,19 +7,28 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from .arrays import epsilon
-from .linear import contract
+from .linear import contract, ratio, root
+
+_MOST_REFINED = 256
 
 
 def _decompose(data: Array) -> tuple[Array, Array]:
     """Eigenvalues of dataᵀdata, largest first, and their eigenvectors in columns."""
     rows, columns = data.shape
-    if (
-        rows > columns > 256
-    ):  # Here an SVD is ten times slower, for accuracy that only small axes need.
-        values, vectors = jnp.linalg.eigh(contract("ni,nj->ij", data, data))
+    if rows <= columns:
+        _, singular, vectors = jnp.linalg.svd(data, full_matrices=False)
+        return singular**2, vectors.T
+    values, vectors = jnp.linalg.eigh(contract("ni,nj->ij", data, data))
+    if columns > _MOST_REFINED:
         return values[::-1], vectors[:, ::-1]
-    _, singular, vectors = jnp.linalg.svd(data, full_matrices=False)
-    return singular**2, vectors.T
+    # Squaring lost the small axes. Turned onto these axes and scaled, the data are well conditioned,
+    # so squaring again loses nothing: the accuracy of an SVD, for a fraction of its time.
+    turned = contract("ni,ij->nj", data, vectors)
+    gram = contract("ni,nj->ij", turned, turned)
+    lengths = jnp.sqrt(jnp.diagonal(gram))
+    spread, mixing = jnp.linalg.eigh(gram * ratio(1, lengths) * ratio(1, lengths)[:, None])
+    _, singular, rest = jnp.linalg.svd(root(spread)[:, None] * mixing.T * lengths)
+    return singular**2, contract("ij,kj->ik", vectors, rest)
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(1,))

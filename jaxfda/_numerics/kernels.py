@@ -1,5 +1,6 @@
 """Smoothing kernels, by name. They are not normalised, since every use divides by their sum."""
 
+import math
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -44,10 +45,7 @@ class Kernel(NamedTuple):
     ) -> Float[Array, "... n"]:
         """The product of the kernels of several coordinates, zero where a point is not usable."""
         if self.compact:
-            weights = usable
-            for distance in distances:
-                weights = weights * self(distance)
-            return weights
+            return jnp.where(usable, math.prod(map(self, distances)), 0)
         # Relative to the nearest point, so that a far query does not underflow to nothing.
         squared = sum((distance**2 for distance in distances), jnp.zeros(()))
         nearest = jnp.min(jnp.where(usable, squared, jnp.inf), -1, keepdims=True)

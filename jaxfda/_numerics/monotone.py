@@ -9,9 +9,9 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from .arrays import AnyArray, eagerly, on_cpu, to_jax, view
-from .checks import as_bounds, as_numbers, as_positive, require
+from .checks import as_bounds, as_positive, without_infinity
 from .chunks import map_chunks
-from .ordering import at, positions, running_count, shifted
+from .ordering import at, positions, running_count, shifted, tally
 
 Bounds = tuple[Array, Array] | None
 
@@ -34,7 +34,7 @@ def project_monotone(
         >>> fda.project_monotone([1.0, 4.0, 2.0, 5.0], upper=4.5).tolist()
         [1.0, 3.0, 3.0, 4.5]
     """
-    array = require(as_numbers(values, "values"), lambda x: abs(x) != np.inf, "values", "finite")
+    array = without_infinity(values, "values")
     if array.ndim == 0 or array.size == 0:
         raise ValueError(f"`values` must hold at least one sequence, but has shape {array.shape}.")
     length = array.shape[-1]
@@ -70,9 +70,8 @@ def _pool(values: Array, weights: Array) -> Array:
     """Pool the rows that need it, a few at a time, and pass the others through."""
     count, length = values.shape
     # A comparison with NaN is false, so a row that holds one is picked too, and comes back NaN.
-    rising = values - shifted(values, 1, -np.inf) + 0 * weights
-    pending = ~jnp.all(rising >= 0, -1)
-    group = min(count, 64) if on_cpu() else count
+    pending = (tally(values[:, 1:] >= values[:, :-1]) < length - 1) | jnp.isnan(weights.sum(-1))
+    group = min(count, 32) if on_cpu() else count
     queue = positions(pending, count + -count % group).reshape(-1, group)
 
     def fix(step: Array, result: Array) -> Array:
@@ -103,17 +102,21 @@ def _pool_adjacent_violators(values: Float[Array, "n m"], weights: Float[Array, 
     base = jnp.arange(count, dtype=jnp.int32) * (length + 2)
 
     def step(_: AnyArray, state: tuple[Array, Array]) -> tuple[Array, Array]:
-        blocks, end = state
-        current = blocks.at[end].get(mode="promise_in_bounds")
-        previous = blocks.at[base + current[:, 2].astype(jnp.int32)].get(mode="promise_in_bounds")
+        blocks, places = state
+        previous, current = blocks.at[places].get(mode="promise_in_bounds")
         merge = previous[:, 0] > current[:, 0]
         weight = previous[:, 1] + current[:, 1]
         mean = current[:, 0] + (previous[:, 0] - current[:, 0]) * previous[:, 1] / weight
         merged = jnp.where(merge[:, None], jnp.stack([mean, weight, previous[:, 2]], -1), current)
-        blocks = blocks.at[end].set(merged, mode="promise_in_bounds", unique_indices=True)
-        return blocks, jnp.minimum(end + ~merge, base + length + 1)
+        blocks = blocks.at[places[1]].set(merged, mode="promise_in_bounds", unique_indices=True)
+        following = jnp.stack([places[1], jnp.minimum(places[1] + 1, base + length + 1)])
+        return blocks, jnp.where(
+            merge, jnp.stack([base + previous[:, 2].astype(jnp.int32), places[1]]), following
+        )
 
-    blocks, _ = jax.lax.fori_loop(0, 2 * length - 2, step, (blocks, base + 2))
+    blocks, _ = jax.lax.fori_loop(
+        0, 2 * length - 2, step, (blocks, jnp.stack([base + 1, base + 2]))
+    )
     fitted = jax.lax.cummin(blocks.reshape(count, -1, 3)[:, 1:-1, 0], 1, reverse=True)
     return jnp.where(jnp.isnan(values + weights).any(-1, keepdims=True), jnp.nan, fitted)
 

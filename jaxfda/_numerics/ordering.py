@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
+from .arrays import unfused
 from .linear import contract
 
 
@@ -50,47 +51,75 @@ def bisect(
 
 
 def count_below(ordered: Float[Array, " n"], values: Float[Array, "..."]) -> Int[Array, "..."]:
+    if len(ordered) == 0:
+        return jnp.zeros(values.shape, jnp.int32)
     return bisect(lambda index: at(ordered, index) < values, len(ordered), values.shape)
 
 
-def kth_smallest(
-    values: Float[Array, " n"], rank: Any, weights: Float[Array, " n"] | None = None
-) -> Float[Array, ""]:
-    """The least of some non-negative values with at least `rank` in number, or weight, at or below it.
+def kth_bounds(
+    values: Float[Array, " n"], rank: Any, room: Any, weights: Float[Array, " n"] | None = None
+) -> tuple[Array, Array]:
+    """Bounds on the least of some non-negative values with `rank` in number, or weight, at or below it.
 
-    It bisects on the values' bits, and stops once a single value is left between the bounds. Each
-    step is one vectorised pass, which beats sorting by far. Infinite values count for nothing.
+    It bisects on the values' bits until one value lies between the bounds, or at most `room` lie
+    at or below the upper. Each step is one vectorised pass, which beats sorting by far. Infinite
+    values count for nothing.
     """
     values = jax.lax.stop_gradient(values)
-    bits, finite = _bits(values), values < jnp.inf
+    finite = values < jnp.inf
 
     def halve(state: tuple[Array, ...]) -> tuple[Array, ...]:
         low, high, before, through = state
         middle = low + (high - low) // 2
-        # Sums of floats vectorise better than sums of integers.
-        count = jnp.where(bits <= middle, 1.0, 0.0).sum()
-        reached = (
-            count if weights is None else jnp.where(bits <= middle, weights, 0).sum()
-        ) >= rank
+        below = values <= jax.lax.bitcast_convert_type(middle, values.dtype)
+        count = tally(below)
+        reached = (count if weights is None else jnp.where(below, weights, 0).sum()) >= rank
         return jax.tree.map(
             lambda a, b: jnp.where(reached, a, b),
             (low, middle, before, count),
             (middle + 1, high, count, through),
         )
 
-    ends = _bits(values.min()), _bits(jnp.where(finite, values, 0).max())
-    state = *ends, jnp.zeros(()), jnp.where(finite, 1.0, 0.0).sum()
-    low = jax.lax.while_loop(lambda s: (s[0] < s[1]) & (s[3] - s[2] > 1), halve, state)[0]
-    return jnp.where(bits >= low, values, jnp.inf).min()
+    def loose(state: tuple[Array, ...]) -> Array:
+        low, high, before, through = state
+        return (low < high) & (through - before > 1) & (through > room)
+
+    ends = _bits(jnp.abs(values.min())), _bits(jnp.where(finite, values, 0).max())
+    bounds = jax.lax.while_loop(loose, halve, (*ends, 0 * tally(finite), tally(finite)))[:2]
+    return jax.tree.map(lambda bits: jax.lax.bitcast_convert_type(bits, values.dtype), bounds)
+
+
+def kth_smallest(
+    values: Float[Array, " n"], rank: Any, weights: Float[Array, " n"] | None = None
+) -> Float[Array, ""]:
+    """The value that `kth_bounds` brackets. It moves as that value does, or as the mean of any ties."""
+    return jnp.where(values >= kth_bounds(values, rank, 0, weights)[0], values, jnp.inf).min()
+
+
+def tally(mask: Bool[Array, "... n"]) -> Float[Array, "..."]:
+    """How often a mask holds along its last axis. Floats sum several times faster than integers."""
+    dtype = jnp.float32 if mask.shape[-1] < 2**24 else jnp.int32
+    return jnp.where(mask, dtype(1), dtype(0)).sum(-1)
+
+
+def first(mask: Bool[Array, " n"]) -> Int[Array, ""]:
+    """`argmax` of a mask, as a vectorised minimum."""
+    if len(mask) >= 2**24:
+        return jnp.argmax(mask).astype(jnp.int32)
+    return (
+        jnp.where(mask, jnp.arange(len(mask), dtype=jnp.float32), len(mask) - 1)
+        .min()
+        .astype(jnp.int32)
+    )
 
 
 def median(values: Float[Array, " n"], included: Bool[Array, " n"]) -> Float[Array, ""]:
     """The median of the included values, which must not be negative; NaN if there are none."""
     values = jnp.where(included, values, jnp.inf)
-    count = included.sum()
+    count = tally(included).astype(jnp.int32)
     low = kth_smallest(values, (count + 1) // 2)
     following = jnp.min(jnp.where(values > low, values, jnp.inf))
-    high = jnp.where(jnp.sum(values <= low) > count // 2, low, following)
+    high = jnp.where(tally(values <= low) > count // 2, low, following)
     return jnp.where(count > 0, (low + high) / 2, jnp.nan)
 
 
@@ -105,24 +134,48 @@ def running_sum(values: Float[Array, "... n"]) -> Float[Array, "... n"]:
     return (within + earlier[..., None]).reshape(*values.shape[:-1], -1)[..., :length]
 
 
-def running_count(mask: Bool[Array, "... n"]) -> Int[Array, "... n"]:
-    if mask.shape[-1] >= 2**24:  # Float32 no longer counts exactly.
-        return jnp.cumsum(mask, -1, jnp.int32)
-    return running_sum(mask.astype(jnp.float32)).astype(jnp.int32)
+def running_count(
+    counts: Bool[Array, "... n"] | Int[Array, "... n"], most: int = 1
+) -> Int[Array, "... n"]:
+    """`running_sum` of a mask, or of whole numbers up to `most`."""
+    if most * counts.shape[-1] >= 2**24:  # Float32 no longer counts exactly.
+        return jnp.cumsum(counts, -1, jnp.int32)
+    return running_sum(counts.astype(jnp.float32)).astype(jnp.int32)
 
 
 def positions(mask: Bool[Array, " n"], size: int | None = None) -> Int[Array, " size"]:
-    """The indices at which the mask holds, in order, followed by copies of its length."""
+    """The indices at which the mask holds, in order, followed by copies of its length.
+
+    The mask is packed into words, so that picking a few entries out of many costs little more than
+    reading them.
+    """
     length = len(mask)
-    size = length if size is None else size
-    slots = jnp.where(mask, running_count(mask) - 1, size)
-    return (
-        jnp.full(size, length, jnp.int32)
-        .at[slots]
-        .set(jnp.arange(length, dtype=jnp.int32), mode="drop")
+    wanted = jnp.arange(length if size is None else size, dtype=jnp.int32)
+    bits = jnp.pad(jnp.where(mask, jnp.float32(1), jnp.float32(0)), (0, -length % 16)).reshape(
+        -1, 16
     )
+    words = contract("wb,b->w", bits, 2 ** jnp.arange(16, dtype=jnp.float32)).astype(jnp.int32)
+    through = running_count(jax.lax.population_count(words), 16)
+    which = bisect(lambda index: at(through, index) <= wanted, len(words), wanted.shape)
+    word = at(words, which)
+    later, bit = at(through, which) - wanted, jnp.zeros_like(wanted)
+    for half in (8, 4, 2, 1):  # The highest place that leaves enough set bits at or above it.
+        bit += jnp.where(jax.lax.population_count(word >> (bit + half)) >= later, half, 0)
+    return jnp.where(which < len(words), 16 * which + bit, length)
 
 
 def latest(mask: Bool[Array, " n"]) -> Int[Array, " n"]:
     """For each index the last one up to it at which the mask holds; before any, the first that does."""
     return at(positions(mask), running_count(mask) - 1)
+
+
+def bin_sums(
+    index: Int[Array, " n"], terms: list[Float[Array, " n"]], bins: int
+) -> list[Float[Array, " bins"]]:
+    """Each array of terms summed by bin. Indices must be in range."""
+
+    def scatter(index: Array, terms: list[Array]) -> list[Array]:
+        options = {"mode": "promise_in_bounds", "wrap_negative_indices": False}
+        return [jnp.zeros(bins, term.dtype).at[index].add(term, **options) for term in terms]
+
+    return unfused(scatter, index, terms)

@@ -5,22 +5,24 @@ when a record spans a year of five-minute readings, so a concrete float64 is kep
 parts that sum to it exactly, and differences are taken part by part.
 """
 
+import dataclasses
 import functools
 import itertools
 import operator
 from collections.abc import Callable
 from typing import Any
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from .arrays import AnyArray, float_type, is_concrete, to_jax
+from .arrays import AnyArray, float_type, is_concrete
 
 
-class Precise(eqx.Module):
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False)
+class Precise:
     """An array held as a sum of parts, largest first."""
 
     parts: tuple[AnyArray, ...]
@@ -54,9 +56,6 @@ class Precise(eqx.Module):
 
     def map(self, function: Callable[[AnyArray], AnyArray]) -> "Precise":
         return Precise(tuple(map(function, self.parts)))
-
-    def placed(self) -> "Precise":
-        return self.map(to_jax)
 
     def __getitem__(self, index: Any) -> "Precise":
         return self.map(lambda part: part[index])

@@ -206,7 +206,10 @@ def scan_then_minimise(
     apart = list(np.eye(lower.size, dtype=bool)) if lower.size > 1 else []
     sweeps = [(together, np.inf, 0.47), *((moving, np.inf, 1.1) for moving in apart)]
     if kinked:
-        sweeps += [(moving, reach, reach / 3) for reach in (0.6, 0.15, 0.04) for moving in apart]
+        finer = [(moving, reach) for reach in (0.6, 0.15, 0.04) for moving in apart] or [
+            (together, 0.35)
+        ]
+        sweeps += [(moving, reach, reach / 3) for moving, reach in finer]
 
     def sweep(
         found: tuple[Array, Array], plan: tuple[Array, ...]

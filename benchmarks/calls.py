@@ -1,0 +1,116 @@
+"""Time every public estimator through each way of calling it, on inputs that nothing was tuned to.
+
+python benchmarks/calls.py [tiny large gappy ragged] [--only smooth denoise]
+"""
+
+import argparse
+import functools
+import warnings
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from measure import best_time, duration, header, row, timed
+
+import jaxfda as fda
+
+KEY = jax.random.key(0)
+SIZES = {"tiny": (35, 45), "large": (3100, 730), "gappy": (1100, 330), "ragged": (1100, 330)}
+
+
+def make(kind, extra=0):
+    rng, (count, length) = np.random.default_rng(0), np.add(SIZES[kind], extra)
+    times = (
+        np.sort(rng.random((count, length)), 1) if kind == "ragged" else np.linspace(0, 1, length)
+    )
+    x = rng.random(count)
+    values = (1 + x[:, None]) * np.sin(9 * times + rng.random((count, 1))) + rng.normal(
+        0, 0.3, (count, length)
+    )
+    if kind == "gappy":
+        start = rng.random((count, 1))
+        values[(rng.random(values.shape) < 0.1) | (abs(times - start) < 0.05)] = np.nan
+    if kind == "ragged":
+        values[np.arange(length) > rng.integers(2 * length // 3, length, (count, 1))] = np.nan
+    return fda.Curves.from_grid(values, times), x
+
+
+def fit(curves, x):
+    return fda.global_frechet(x, fda.exceedance(curves))
+
+
+U = np.linspace(-1, 1, 5)
+CALLS = {
+    "from_grid": lambda c, x: fda.Curves.from_grid(c.values, c.times).sampling.lead,
+    "smooth": lambda c, x: fda.smooth(c, 0.07).values,
+    "loo_error": lambda c, x: fda.loo_error(c, 0.07),
+    "select_bandwidth": lambda c, x: fda.select_bandwidth(c).value,
+    "denoise": lambda c, x: fda.denoise(c).values,
+    "time_above": lambda c, x: fda.exceedance(c).time_above(U),
+    "quantile": lambda c, x: fda.exceedance(c).quantile([0.1, 0.5, 0.9]),
+    "soft_quantile": lambda c, x: fda.soft_exceedance(c, 0.1).quantile([0.1, 0.5, 0.9]),
+    "force_of_centrality": lambda c, x: fda.exceedance(c).force_of_centrality(U),
+    "spells": lambda c, x: fda.spells(c, 0.5).longest,
+    "joint_exceedance": lambda c, x: fda.joint_exceedance([c, c[::-1]], [0, 0.5]),
+    "pairwise_wasserstein": lambda c, x: fda.pairwise_wasserstein(
+        fda.exceedance(c), fda.exceedance(c[:30]), levels=200
+    ),
+    "global_frechet": lambda c, x: fit(c, x).predict(U).time_above(0),
+    "local_frechet": lambda c, x: (
+        fda.local_frechet(x, fda.exceedance(c)).predict(0.5).time_above(0)
+    ),
+    "bootstrap_band": lambda c, x: (
+        fda.bootstrap_band(fit(c, x), lambda f: f.predict(U).time_above(0), KEY).upper
+    ),
+    "frechet_test": lambda c, x: fda.frechet_test(fit(c, x), KEY).statistic,
+    "conformal_radius": lambda c, x: fda.conformal_radius(
+        fit(c[::2], x[::2]), x[1::2], fda.exceedance(c[1::2])
+    ),
+    "expectile_regression": lambda c, x: fda.expectile_regression(c, x, 0.9).predict(c[:30]),
+    "quantile_regression": lambda c, x: fda.quantile_regression(c, x, 0.9, neighbours=20).predict(
+        c[:30]
+    ),
+}
+CONSTANT = ("from_grid", "select_bandwidth")
+
+
+def measure(name, kind, transformations):
+    (curves, x), call = make(kind), CALLS[name]
+    first = timed(lambda: call(curves, x))[0]
+    plain, similar = best_time(lambda: call(curves, x), 0.2, 1), make(kind, 1)
+    cells = [duration(first), duration(timed(lambda: call(*similar))[0]), duration(plain)]
+
+    def of_values(values):
+        return call(curves.with_values(values), x)
+
+    ways = [
+        (of_values, curves.values, 1),
+        (jax.vmap(of_values), jnp.stack([curves.values] * 2), 2),
+        (jax.grad(lambda values: jnp.nansum(of_values(values))), curves.values, 1),
+    ]
+    for function, values, count in ways[: (3 - (name in CONSTANT)) * transformations]:
+        compiled = functools.partial(jax.jit(function), values)
+        timed(compiled)
+        cells.append(duration(best_time(compiled, 0.2, 1) / count))
+    row(name, *cells, *[""] * (6 - len(cells)))
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("kinds", nargs="*", default=list(SIZES))
+    parser.add_argument("--only", nargs="+", default=list(CALLS))
+    parser.add_argument("--plain", action="store_true", help="skip jit, vmap and grad")
+    options = parser.parse_args()
+    warnings.simplefilter("ignore", fda.JaxfdaWarning)
+    for kind in options.kinds:
+        header(
+            "{}, {} × {}".format(kind, *SIZES[kind]),
+            "First",
+            "Next size",
+            "Plain",
+            "jit",
+            "vmap, each",
+            "grad",
+        )
+        for name in options.only:
+            measure(name, kind, not options.plain)
