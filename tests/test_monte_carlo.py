@@ -12,6 +12,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import jaxfda as fda
+from jaxfda._inference.program import Program
 
 KEY = jax.random.key(7)
 
@@ -218,3 +219,17 @@ def test_two_processes(tmp_path):
     finally:
         for run in runs:
             run.kill()
+
+
+def test_batched_lapack_calls_never_run_side_by_side():
+    """jaxlib can deadlock if they do, so the library makes none and the runner serialises a user's."""
+
+    def workers(fn):
+        return Program.of(lambda key, _: fn(key), KEY).compile(KEY, 4)[1]
+
+    def fits(key):
+        data = fda.simulate.regression(key, 20, 10, 1.0)
+        return fda.global_frechet(data.x, fda.exceedance(data.observed), levels=5).r_squared
+
+    assert workers(lambda key: jax.numpy.linalg.inv(jax.random.normal(key, (9, 9)))) == 1
+    assert workers(fits) == workers(draw)

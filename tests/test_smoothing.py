@@ -231,6 +231,7 @@ def test_an_optimum_at_the_edge_is_explained(rng):
         ).at_edge
 
 
+@pytest.mark.skipif(jax.default_backend() != "cpu", reason="only arrays on the CPU are padded")
 def test_similar_data_sets_compile_nothing_new(rng, compilations):
     def analyse(count, length):
         values, times = noisy(rng, count, length)

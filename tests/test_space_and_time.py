@@ -1,3 +1,4 @@
+import jax
 import numpy as np
 import oracles
 import pytest
@@ -110,7 +111,13 @@ def test_changing_the_future_changes_no_forecast(rng, capsys):
         for x in (panels, changed)
     )
     early = before.rows.days <= 42
-    assert_array_equal(before.forecasts[early], after.forecasts[early])
+    # A GPU sums in no fixed order, so two runs agree only to rounding.
+    assert_allclose(
+        before.forecasts[early],
+        after.forecasts[early],
+        atol=0 if jax.default_backend() == "cpu" else 1e-3,
+        rtol=0,
+    )
     assert (before.forecasts[~early] != after.forecasts[~early]).all()
     assert "3/3" in capsys.readouterr().err
 

@@ -10,7 +10,7 @@ from jaxtyping import Array, Float, Int
 from .._numerics.arrays import compiled, is_concrete, padded_length, trim
 from .._numerics.checks import flagged, warn
 from .._numerics.chunks import map_rows
-from .._numerics.linear import contract, ratio, root, weighted_mean
+from .._numerics.linear import contract, inverse, ratio, root, weighted_mean
 from .._numerics.ordering import at, median, positions, running_count
 from .._numerics.precise import Precise
 from .alignment import align, joint_grid
@@ -205,11 +205,7 @@ def _predict(
     weighted = components * jnp.where(present, ratio(1, places.read(variance)), 0)
     gram = contract("kn,jn->kj", weighted, components)
     gram += jnp.diag(1 + 1e-6 * jnp.diagonal(gram))
-    scores = contract(
-        "kn,n->k",
-        jax.scipy.linalg.cho_solve(jax.scipy.linalg.cho_factor(gram), weighted),
-        values - mean,
-    )
+    scores = contract("kj,j->k", inverse(gram), contract("kn,n->k", weighted, values - mean))
     return factors.mean + contract("k,kg->g", scores, factors.components), mean + contract(
         "k,kn->n", scores, components
     )

@@ -9,11 +9,14 @@ from jaxtyping import Array, Float
 
 from .._numerics.arrays import (
     AnyArray,
+    adopt,
     compiled,
     epsilon,
     everywhere,
+    extremes,
     float_type,
     is_concrete,
+    own,
     to_jax,
 )
 from .._numerics.checks import check_size, flagged, one_or_each, require, warn
@@ -94,9 +97,10 @@ def _sorted_by_traced_time(values: Array, times: Array) -> tuple[Array, Array]:
 def _checked(raw: AnyArray, labels: Labels, name: str) -> tuple[Array, np.ndarray]:
     """Concrete values in the working precision, and which of them are present."""
     with np.errstate(over="ignore"):
-        values = spread_rows(to_jax(raw))
-    known = np.asarray(values)
-    low, high = known.min(), known.max()
+        kept = own(raw)
+    values = spread_rows(kept if isinstance(kept, jax.Array) else adopt(kept))
+    known = np.asarray(kept)
+    low, high = extremes(known)
     present = np.ones((1, known.shape[1]), bool)
     if np.isnan(low):
         present = known == known

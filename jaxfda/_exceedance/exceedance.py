@@ -10,7 +10,16 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from .._curves.tables import long_frame
-from .._numerics.arrays import AnyArray, eagerly, is_concrete, namespace, own, take_rows, to_jax
+from .._numerics.arrays import (
+    AnyArray,
+    eagerly,
+    epsilon,
+    is_concrete,
+    namespace,
+    own,
+    take_rows,
+    to_jax,
+)
 from .._numerics.checks import (
     as_count,
     as_numbers,

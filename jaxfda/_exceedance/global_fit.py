@@ -32,15 +32,15 @@ class _Plane(NamedTuple):
 class _Linear(Smoother):
     def prepare(self, x: Array, weights: Array, responses: Array) -> _Plane:
         centre = weighted_mean(x, weights)
-        basis, triangle, independent = orthogonalise(x - centre, weights)
+        basis, transform, independent = orthogonalise(x - centre, weights)
         # One pass over the responses gives their mean and their slopes.
         origin = jax.lax.stop_gradient(responses[first(weights > 0)])
         averages = jnp.column_stack([weights / weights.sum(), basis * root(weights)[:, None]])
         shift, projections = jnp.split(contract("np,nm->pm", averages, responses - origin), [1])
         mean = origin + shift[0]
         # Rounding leaves the basis slightly short of orthogonal to the constant.
-        slopes = jax.scipy.linalg.solve_triangular(
-            triangle, projections - averages[:, 1:].sum(0)[:, None] * shift
+        slopes = contract(
+            "pq,qm->pm", transform, projections - averages[:, 1:].sum(0)[:, None] * shift
         )
         return _Plane(centre, jnp.where(independent.all(), mean, jnp.nan), slopes)
 
@@ -54,18 +54,31 @@ class _Linear(Smoother):
 def orthogonalise(
     x: Float[Array, "n p"], weights: Float[Array, " n"]
 ) -> tuple[Array, Array, Array]:
-    """The QR factors of √w x, and which columns earlier ones leave unexplained.
+    """An orthonormal basis for the columns of √w x; the matrix that takes them to it; and which
+    columns the earlier ones leave unexplained.
 
     Normal equations would square the condition number, which float32 cannot afford for a
-    polynomial in calendar years.
+    polynomial in calendar years. This is Gram–Schmidt, applied twice to each column.
     """
-    size = jax.lax.stop_gradient(jnp.abs(x).max(0))
-    scaled = x * root(weights)[:, None] * ratio(1, size)
-    basis, triangle = jnp.linalg.qr(scaled)
-    independent = jnp.abs(jnp.diagonal(triangle)) > collinearity_tolerance() / 2 * jnp.linalg.norm(
-        jax.lax.stop_gradient(scaled), axis=0
+    count = len(x)
+    unit = ratio(1, jax.lax.stop_gradient(jnp.abs(x).max(0)))
+    # The identity rides along, and so records what is done to each column.
+    columns = jnp.concatenate([(x * root(weights)[:, None] * unit).T, jnp.diag(unit)], 1)
+
+    def add(basis: Array, item: tuple[Array, Array]) -> tuple[Array, Array]:
+        index, column = item
+        least = (collinearity_tolerance() / 2) ** 2 * jnp.sum(column[:count] ** 2)
+        for _ in range(2):
+            column -= contract(
+                "p,pn->n", contract("pn,n->p", basis[:, :count], column[:count]), basis
+            )
+        square = jnp.sum(column[:count] ** 2)
+        return basis.at[index].set(column * ratio(1, root(square))), square > least
+
+    basis, independent = jax.lax.scan(
+        add, jnp.zeros_like(columns), (jnp.arange(len(columns)), columns)
     )
-    return basis, triangle * size, independent
+    return basis[:, :count].T, basis[:, count:].T, independent
 
 
 @compiled

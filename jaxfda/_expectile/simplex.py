@@ -14,6 +14,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from .._numerics.arrays import epsilon
 from .._numerics.descent import descend, largest
+from .._numerics.linear import contract, inverse
 from .._numerics.ordering import first, kth_smallest
 from .problem import Problem
 
@@ -86,7 +87,9 @@ def fit_quantile(
     # The fit through the held points' true values is exact, and carries the derivatives.
     found = vertex.held >= 0
     system = jnp.where(found[:, None], regressors.T[vertex.held], jnp.eye(count))
-    coefficients = jnp.linalg.solve(system, jnp.where(found, problem.response[vertex.held], 0))
+    coefficients = contract(
+        "ij,j->i", inverse(system), jnp.where(found, problem.response[vertex.held], 0)
+    )
     return problem.predict(coefficients), vertex.optimal & jnp.all(found == identified)
 
 

@@ -13,10 +13,10 @@ from jax.experimental import multihost_utils
 from jaxtyping import Array, PyTree
 from tqdm.auto import tqdm
 
-from .._numerics.arrays import adopt, devices, host_buffer, is_concrete, on_cpu
+from .._numerics.arrays import adopt, devices, host_buffer, is_concrete
 from .._numerics.checks import as_count, check_size
 from .._numerics.chunks import in_blocks
-from .._numerics.threads import cores, on_threads
+from .._numerics.threads import on_threads
 from .checkpoint import Checkpoint
 from .program import Program, is_key
 
@@ -107,9 +107,7 @@ def _run(
     leader = jax.process_index() == 0
     if done == replicates:
         return adopt(results)
-    run, stride = program.compile(key, size), size * len(devices())
-    # XLA gives one CPU device little parallelism within a batch, so several batches run at once.
-    workers = cores() if on_cpu() and len(devices()) == 1 else 1
+    (run, workers), stride = program.compile(key, size), size * len(devices())
 
     def compute(first: int) -> None:
         for result, part in zip(results, run(first, replicates - 1), strict=True):

@@ -17,6 +17,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxtyping import Array, PyTree
 
 from .._numerics.arrays import devices, on_cpu
+from .._numerics.threads import cores
 
 # Numbers in a batch's largest intermediate array.
 _CPU_BUDGET = 2**18
@@ -70,10 +71,11 @@ class Program(NamedTuple):
             )
         return digest.hexdigest()
 
-    def compile(self, key: Array, size: int) -> Callable[[int, int], list[np.ndarray]]:
+    def compile(self, key: Array, size: int) -> tuple[Callable[[int, int], list[np.ndarray]], int]:
         """A function of `(first, last)` that runs `size` replicates on each device, from `first` on.
 
-        Slots past `last` repeat it, so a remainder needs no compilation of its own.
+        Slots past `last` repeat it, so a remainder needs no compilation of its own. Also gives how
+        many calls should run at once.
         """
         mesh = Mesh(np.array(devices()), ("replicates",))
         everywhere, split = PartitionSpec(), PartitionSpec("replicates")
@@ -100,10 +102,17 @@ class Program(NamedTuple):
         lowered = jax.jit(run, out_shardings=replicated, keep_unused=True).lower(
             *shared, np.uint32(0), np.uint32(0)
         )
-        executable = _compiled_once(lowered, mesh)
-        return lambda first, last: [
-            np.asarray(x) for x in executable(*shared, np.uint32(first), np.uint32(last))
-        ]
+        text = lowered.as_text()
+        # XLA gives one CPU device little parallelism within a batch, so each core runs its own.
+        # Batched LAPACK calls are the exception: several at once can deadlock.
+        batched_lapack = re.search(r'@lapack_.*num_batch_dims = "[1-9]', text)
+        workers = cores() if on_cpu() and mesh.size == 1 and not batched_lapack else 1
+        executable = _compiled_once(lowered, text, mesh, workers)
+
+        def call(first: int, last: int) -> list[np.ndarray]:
+            return [np.asarray(x) for x in executable(*shared, np.uint32(first), np.uint32(last))]
+
+        return call, workers
 
 
 def is_key(array: Any) -> bool:
@@ -121,11 +130,10 @@ def _replicate(array: Any, sharding: NamedSharding) -> Array:
     return jax.make_array_from_process_local_data(sharding, np.asarray(array), np.shape(array))
 
 
-def _compiled_once(lowered: Any, mesh: Mesh) -> Any:
+def _compiled_once(lowered: Any, text: str, mesh: Mesh, workers: int) -> Any:
     """Reuse the executable of an identical program, whichever Python function it came from."""
-    # On a CPU each core runs a batch of its own, and splitting loops between cores would only contend.
-    options = {"xla_disable_hlo_passes": "cpu-parallel-task-assigner"} if on_cpu() else None
-    text = lowered.as_text()
+    # With a batch on each core, splitting loops between cores would only make them contend.
+    options = {"xla_disable_hlo_passes": "cpu-parallel-task-assigner"} if workers > 1 else None
     if "callback" in text:  # The text does not say which Python function would be called.
         return lowered.compile(options)
     types = tuple(str(argument.dtype) for argument in jax.tree.leaves(lowered.args_info))

@@ -27,7 +27,7 @@ Tree = TypeVar("Tree")
 
 _ALIGNMENT = 64  # XLA adopts a host buffer without copying it when it is aligned to this.
 _SMALL = 2**12
-_COPIED_AT_ONCE = 2**20
+_SLAB = 2**20
 _LARGEST_PADDED = 2**21  # Beyond this many numbers, a padded copy costs more than it saves.
 
 
@@ -106,14 +106,25 @@ def own(array: AnyArray) -> AnyArray:
     if array.size < _SMALL:
         return np.array(array, dtype)
     buffer = host_buffer(array.shape, dtype)
-    step = max(_COPIED_AT_ONCE * len(array) // array.size, 1)
-    on_threads(
-        lambda start: np.copyto(
-            buffer[start : start + step], array[start : start + step], "unsafe"
-        ),
-        range(0, len(array), step),
-    )
+
+    def copy(rows: slice) -> None:
+        with np.errstate(over="ignore"):  # Callers report the infinities that result.
+            buffer[rows] = array[rows]
+
+    on_threads(copy, _slabs(array))
     return buffer
+
+
+def extremes(array: np.ndarray) -> tuple[Any, Any]:
+    """The least and greatest entry, or NaN if there is one; reading each slab only once from memory."""
+    found = []
+    on_threads(lambda rows: found.append((array[rows].min(), array[rows].max())), _slabs(array))
+    return np.min(found), np.max(found)
+
+
+def _slabs(array: np.ndarray) -> list[slice]:
+    step = max(_SLAB * len(array) // array.size, 1)
+    return [slice(start, start + step) for start in range(0, len(array), step)]
 
 
 def eagerly(tree: PyTree) -> contextlib.AbstractContextManager:

@@ -1,4 +1,8 @@
-"""Small linear algebra that stays finite, with finite derivatives, on degenerate input."""
+"""Small linear algebra that stays finite, with finite derivatives, on degenerate input.
+
+None of it calls LAPACK. jaxlib spreads a batched LAPACK call over XLA's thread pool and blocks one
+of its threads meanwhile, so as many such calls at once as there are cores wait for ever.
+"""
 
 from typing import Any
 
@@ -59,6 +63,31 @@ def solve_normal(
         known = sum(rows[i][k] * solution[i] for i in range(k + 1, size))
         solution[k] = (right[k] - known) * inverses[k]
     return solution, kept
+
+
+@jax.custom_jvp
+def inverse(matrix: Float[Array, "p p"]) -> Float[Array, "p p"]:
+    """By Gauss–Jordan elimination with partial pivoting."""
+    size = len(matrix)
+    index = jnp.arange(size)
+
+    def eliminate(state: tuple[Array, Array], column: Array) -> tuple[tuple[Array, Array], Array]:
+        table, free = state
+        entries = table[:, column]
+        row = jnp.argmax(jnp.where(free, jnp.abs(entries), -1))
+        pivot = table[row] / entries[row]
+        table = jnp.where((index == row)[:, None], pivot, table - entries[:, None] * pivot)
+        return (table, free & (index != row)), row
+
+    start = jnp.concatenate([matrix, jnp.eye(size)], 1), jnp.ones(size, bool)
+    (table, _), rows = jax.lax.scan(eliminate, start, index)
+    return table[rows, size:]
+
+
+@inverse.defjvp
+def _inverse_tangent(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+    result = inverse(*primals)
+    return result, -contract("ij,jk,kl->il", result, *tangents, result)
 
 
 def weighted_mean(values: Float[Array, "n ..."], weights: Float[Array, " n"]) -> Array:
