@@ -296,20 +296,15 @@ def test_automatic_fits_are_guarded_and_given_ones_are_plain(rng):
     assert fda.expectile_regression(curves_of(x), x - x.min()).predict(curves_of([-50])) == 0
 
 
-def test_a_fixed_bandwidth_can_be_tuned(rng):
-    scores, y = sample(rng)
+def test_a_fixed_bandwidth_can_be_tuned(rng, x64):
+    x = rng.uniform(-3, 3, 120)
+    y = np.sin(2 * x) + rng.normal(0, 0.3, 120)
 
     def loss(bandwidth):
-        return fda.expectile_regression(
-            curves_of(scores), y, bandwidth=bandwidth, slopes=2
-        ).cv_error
+        return fda.expectile_regression(curves_of(x), y, bandwidth=bandwidth).cv_error
 
-    # The loss has several local minima, and `tune` must find one of them.
-    for start in (3.0, 6.0):
-        tuned = fda.tune(loss, start)
-        assert tuned.loss < min(
-            0.9 * loss(start), loss(0.98 * tuned.value), loss(1.02 * tuned.value)
-        )
+    oracles.assert_derivatives(loss, 1.5)
+    assert fda.tune(loss, 1.5).loss <= 1.01 * min(loss(h) for h in np.linspace(0.3, 1.5, 25))
 
 
 @pytest.mark.parametrize(

@@ -85,7 +85,7 @@ def as_bandwidth(bandwidth: Any, curves: Curves) -> Float[Array, "*n"]:
 
 def equally_spaced(sampling: Sampling, count: int) -> Grid:
     """`count` times from each curve's first reading to its last."""
-    xp = np if is_concrete(sampling) else jnp
+    xp: Any = np if is_concrete(sampling) else jnp
     present = xp.asarray(sampling.present)
     ends = xp.argmax(present, 1), present.shape[1] - 1 - xp.argmax(present[:, ::-1], 1)
     times = sampling.times.map(xp.asarray)

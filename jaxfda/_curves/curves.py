@@ -126,8 +126,10 @@ class Curves(eqx.Module):
             )
         unit = units.pop()
         lengths = np.array([len(row) for row in rows])
-        packed = (pack(_joined(x), lengths) for x in (rows, clocks))
-        return Curves(*from_arrays(*packed, max_gap, unit, labels), labels, False, unit)
+        packed = [pack(_joined(x), lengths) for x in (rows, clocks)]
+        return Curves(
+            *from_arrays(packed[0], packed[1], max_gap, unit, labels), labels, False, unit
+        )
 
     @staticmethod
     def from_frame(

@@ -47,12 +47,13 @@ def pair_rows(table: nw.DataFrame, labels: Labels, name: str = "x") -> np.ndarra
     found: dict[tuple, int] = {}
     repeats = []
     for row, key in zip(
-        named, zip(*(key[named].tolist() for key in keys), strict=True), strict=True
+        named.tolist(), zip(*(key[named].tolist() for key in keys), strict=True), strict=True
     ):
         if found.setdefault(key, row) != row:
             repeats.append((found[key], row))
     if repeats:
-        _check_repeats(table, *np.array(repeats).T, keys[0], name)
+        first, again = np.array(repeats).T
+        _check_repeats(table, first, again, keys[0], name)
     wanted = list(zip(*(id_column(labels, key).tolist() for key in names), strict=True))
     if len(absent := flagged(np.array([key not in found for key in wanted]))):
         raise ValueError(

@@ -49,9 +49,11 @@ class Sampling(NamedTuple):
 
     def padded(self, length: int) -> "Sampling":
         """With absent readings appended."""
-        readings = (pad(x, length, 0, axis=1) for x in (self.present, self.starts, self.lead))
+        present, starts, lead = (
+            pad(x, length, 0, axis=1) for x in (self.present, self.starts, self.lead)
+        )
         times = self.times.map(lambda part: pad(part, length, np.nan, axis=1))
-        return Sampling(times, *readings, self.spacing, self.span, self.margins)
+        return Sampling(times, present, starts, lead, self.spacing, self.span, self.margins)
 
     def distinct(self) -> Bool[Array, "... N"]:
         """Whether a reading is the first at its time."""
@@ -98,7 +100,7 @@ def _evenly_spaced(times: Precise, max_gap: AnyArray) -> Sampling | None:
     ):
         return None
     margins = np.repeat(limit[:, None] / 2, 2, 1)
-    return jax.tree.map(own, Sampling(times, lead >= 0, lead == 0, lead, spacing, span, margins))
+    return Sampling(times, *map(own, (lead >= 0, lead == 0, lead, spacing, span, margins)))
 
 
 @staged

@@ -160,7 +160,7 @@ def _as_columns(x: Any, names: tuple[str, ...]) -> nw.DataFrame:
         raise TypeError(
             f"This fit codes its covariates, so `x` must be a dataframe with {listing(names, 'column')}."
         )
-    return nw.from_dict({names[0]: np.asarray(array).reshape(-1)}, backend="pandas")
+    return nw.from_dict(dict.fromkeys(names, np.asarray(array).reshape(-1)), backend="pandas")
 
 
 def _as_covariates(x: Any) -> AnyArray:

@@ -19,6 +19,7 @@ from .._numerics.arrays import (
     own,
     take_rows,
     to_jax,
+    view,
 )
 from .._numerics.checks import (
     as_count,
@@ -260,9 +261,9 @@ def choose_levels(count: int | None, default: int, *batches: Exceedance) -> Floa
 def tabulate(batch: Exceedance, levels: Float[AnyArray, " m"]) -> Float[Array, "n m"]:
     """Every curve's quantiles, the quick way. Missing curves hold NaN."""
     stored = stored_levels(batch.law)
-    if isinstance(batch.law, Table) and is_concrete((stored, levels, batch.duration)):
-        if np.array_equal(stored, levels) and not len(missing(batch.duration)):  # pyright: ignore
-            return batch.law.quantiles
+    known = is_concrete((stored, levels, batch.duration)) and not len(missing(batch.duration))
+    if isinstance(batch.law, Table) and known and np.array_equal(view(batch.law.levels)[0], levels):
+        return batch.law.quantiles
     return batch._ask(_tabulate, levels)
 
 

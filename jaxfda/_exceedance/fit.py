@@ -213,7 +213,10 @@ def gather(
     rows = [pad(x, size, 0) for x in (offsets, quantiles, batch.duration, weights)]
     if not (usable.all() and is_concrete(batch.duration)):
         rows = _exclude_missing(*rows)
-    return Sample(*rows, pad(groups, size, 0), Space(own(grid), bounds)), design
+    offsets, quantiles, duration, weights = rows
+    return Sample(
+        offsets, quantiles, duration, weights, pad(groups, size, 0), Space(own(grid), bounds)
+    ), design
 
 
 @compiled

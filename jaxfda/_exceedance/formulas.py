@@ -151,7 +151,9 @@ def _parse(formula: str, columns: list[str]) -> Any:
     import formulaic.errors
 
     try:
-        terms = formulaic.Formula(formula, _context={"__formulaic_variables_available__": columns})
+        terms = formulaic.Formula.from_spec(
+            formula, context={"__formulaic_variables_available__": columns}
+        )
     except (formulaic.errors.FormulaicError, SyntaxError) as error:
         raise ValueError(f"`formula` {formula!r} cannot be read: {error}") from error
     if not isinstance(terms, formulaic.SimpleFormula) or "1" not in list(terms):

@@ -198,13 +198,16 @@ def _solve(segments: Segments, temperature: Array, levels: Array) -> Array:
 
 @_solve.defjvp
 def _solve_tangent(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
+    segments, temperature, _ = primals
     quantiles = _solve(*primals)
 
     def rates(values: Array) -> tuple[Array, Array]:
-        _, shift = jax.jvp(lambda *law: _soft_cdf(*law, values), primals[:2], tangents[:2])
-        return shift, _with_density(*primals[:2], values)[1]
+        _, shift = jax.jvp(
+            functools.partial(_soft_cdf, thresholds=values), primals[:2], tangents[:2]
+        )
+        return shift, _with_density(segments, temperature, values)[1]
 
     shift, density = in_blocks(rates, quantiles)
     return quantiles, (tangents[2] - shift) * ratio(
-        1, jnp.where(density * primals[1] > 1e-20, density, 0)
+        1, jnp.where(density * temperature > 1e-20, density, 0)
     )

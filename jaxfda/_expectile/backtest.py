@@ -228,6 +228,5 @@ def backtest(
     errors = rows.y - forecasts
     index = np.searchsorted(tested, rows.days)
     scores = np.asarray(pinball_loss(errors, level)), np.where(np.isnan(errors), np.nan, errors > 0)
-    return Backtest(
-        tested, *(np.bincount(index, x) / np.bincount(index) for x in scores), forecasts, rows
-    )  # pyright: ignore
+    loss, violations = (np.bincount(index, x) / np.bincount(index) for x in scores)
+    return Backtest(tested, loss, violations, forecasts, rows)

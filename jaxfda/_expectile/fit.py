@@ -108,7 +108,8 @@ class ExpectileFit(eqx.Module):
     def cv_error(self) -> Float[Array, ""]:
         """The mean squared error of the level-0.5 fit on held-out curves, or held-out groups.
 
-        It is differentiable in a fixed bandwidth, so `tune` can minimise it.
+        It is differentiable in a fixed bandwidth, so `tune` can minimise it. It is jagged at
+        bandwidths that leave some curve with only a few neighbours, and `tune` may stop there.
         """
         if self.selection is not None:
             return to_jax(view(self.selection.errors).min())
@@ -222,7 +223,8 @@ def cross_validate(
             capacity=capacity,
         )
 
-    return _mean_error(*_with_room(score, capacity, len(training.y)), training.weights, scored)
+    (errors,) = _with_room(score, capacity, len(training.y))
+    return _mean_error(errors, training.weights, scored)
 
 
 def _with_room(

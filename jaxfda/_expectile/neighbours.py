@@ -134,4 +134,5 @@ def _tie() -> float:
 
 
 def _against(function: Pairwise, points: Points, query: Points) -> Array:
+    assert points.values is not None and query.values is not None
     return jnp.asarray(jax.vmap(function, (1, None))(points.values, query.values), float)

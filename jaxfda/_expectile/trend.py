@@ -236,7 +236,8 @@ def _total(rows: _Rows, sites: Precise) -> _Totals:
     values = rows.values.reshape(len(rows.site), -1)
     mean = weighted_mean(values, rows.weights)
     terms = rows.weights, (rows.weights > 0) * 1.0, rows.weights[:, None] * (values - mean)
-    return _Totals(sites, *(jax.ops.segment_sum(x, rows.site, sites.shape[0]) for x in terms), mean)
+    weight, count, total = (jax.ops.segment_sum(x, rows.site, sites.shape[0]) for x in terms)
+    return _Totals(sites, weight, count, total, mean)
 
 
 @compiled

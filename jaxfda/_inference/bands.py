@@ -163,9 +163,8 @@ def _summarise(
         _student(jnp.nan_to_num(critical, posinf=0), degrees) * error,
         jnp.inf + error,
     )
-    band = Band(
-        estimate, *map(unflatten, (centre - margin, centre + margin, error)), failed.any(1).sum()
-    )
+    lower, upper, error = map(unflatten, (centre - margin, centre + margin, error))
+    band = Band(estimate, lower, upper, error, failed.any(1).sum())
     return band, jnp.nanmedian(jnp.where(unit > 0, degrees, jnp.nan))
 
 

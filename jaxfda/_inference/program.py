@@ -116,7 +116,7 @@ class Program(NamedTuple):
 
 
 def is_key(array: Any) -> bool:
-    return jax.dtypes.issubdtype(getattr(array, "dtype", float), jax.dtypes.prng_key)
+    return jnp.issubdtype(getattr(array, "dtype", float), jax.dtypes.prng_key)
 
 
 def _replicate(array: Any, sharding: NamedSharding) -> Array:
@@ -132,8 +132,11 @@ def _replicate(array: Any, sharding: NamedSharding) -> Array:
 
 def _compiled_once(lowered: Any, text: str, mesh: Mesh, workers: int) -> Any:
     """Reuse the executable of an identical program, whichever Python function it came from."""
-    # With a batch on each core, splitting loops between cores would only make them contend.
-    options = {"xla_disable_hlo_passes": "cpu-parallel-task-assigner"} if workers > 1 else None
+    options = {}
+    if workers > 1:  # With a batch on each core, splitting loops between cores would only contend.
+        options["xla_disable_hlo_passes"] = "cpu-parallel-task-assigner"
+    if devices()[0].platform == "gpu":  # Triton can take minutes to compile one batched product.
+        options["xla_gpu_enable_triton_gemm"] = False
     if "callback" in text:  # The text does not say which Python function would be called.
         return lowered.compile(options)
     types = tuple(str(argument.dtype) for argument in jax.tree.leaves(lowered.args_info))

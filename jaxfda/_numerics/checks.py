@@ -48,7 +48,7 @@ def as_array(value: Any, name: str) -> AnyArray:
     if isinstance(value, jax.Array):
         return view(value)
     if isinstance(value, np.ma.MaskedArray):
-        return value.astype(float).filled(np.nan)
+        return np.ma.filled(value.astype(float), np.nan)
     try:
         array = np.asarray(value)
     except jax.errors.TracerArrayConversionError:

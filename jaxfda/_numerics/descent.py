@@ -114,8 +114,8 @@ def with_step_halving(
 
     propose = optax.with_extra_args_support(propose)
 
-    def init(point: PyTree) -> _Anchor:
-        return _Anchor(point, jnp.array(jnp.inf, float), propose.init(point))
+    def init(params: PyTree) -> _Anchor:
+        return _Anchor(params, jnp.array(jnp.inf, float), propose.init(params))
 
     def update(
         updates: PyTree, state: Any, params: PyTree = None, **extras: Any

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
-from .arrays import unfused
+from .arrays import on_cpu, unfused
 from .linear import contract
 
 
@@ -124,8 +124,10 @@ def median(values: Float[Array, " n"], included: Bool[Array, " n"]) -> Float[Arr
 
 
 def running_sum(values: Float[Array, "... n"]) -> Float[Array, "... n"]:
-    """`cumsum` along the last axis as triangular products, which is about three times faster."""
+    """`cumsum` along the last axis; on a CPU as triangular products, three times faster."""
     length, block = values.shape[-1], 32
+    if not on_cpu():
+        return jnp.cumsum(values, -1)
     if length <= block:
         return contract("...j,ij->...i", values, jnp.tri(length, dtype=values.dtype))
     widths = [(0, 0)] * (values.ndim - 1) + [(0, -length % block)]

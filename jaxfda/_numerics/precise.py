@@ -15,7 +15,6 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array
 
 from .arrays import AnyArray, float_type, is_concrete
 
@@ -60,11 +59,11 @@ class Precise:
     def __getitem__(self, index: Any) -> "Precise":
         return self.map(lambda part: part[index])
 
-    def __sub__(self, other: "Precise") -> Array:
+    def __sub__(self, other: "Precise") -> AnyArray:
         pairs = itertools.zip_longest(self.parts, other.parts, fillvalue=0)
         return functools.reduce(operator.add, (a - b for a, b in pairs))
 
-    def __add__(self, offset: Array) -> "Precise":
+    def __add__(self, offset: AnyArray) -> "Precise":
         """Add a working-precision offset, keeping what rounds away (Knuth's two-sum)."""
         high, *lower = self.parts
         total = jax.lax.optimization_barrier(high + offset)

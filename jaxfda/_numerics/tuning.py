@@ -123,20 +123,20 @@ def minimise(
     in forward mode, which is cheaper for a few parameters.
     """
     start, low, high = jax.tree.map(jnp.log, jax.lax.stop_gradient((start, lower, upper)))
-    tolerance = epsilon() ** 0.55 if tolerance is None else tolerance
+    least_step = epsilon() ** 0.55 if tolerance is None else tolerance
 
     def of_logs(point: PyTree) -> tuple[Array, Array]:
         value = jnp.asarray(loss(jax.tree.map(jnp.exp, point)), float)
         if value.size != 1:
             raise ValueError(f"`loss` must return a scalar, but gave shape {value.shape}.")
-        return (value.reshape(()),) * 2
+        return value.reshape(()), value.reshape(())
 
     def evaluate(point: PyTree) -> tuple[Array, PyTree, dict[str, Any]]:
         gradient, value = (jax.jacfwd if forward else jax.grad)(of_logs, has_aux=True)(point)
         return value, jax.tree.map(_along_bounds, gradient, point, low, high), {"loss": value}
 
     def finished(step: PyTree, gradient: PyTree, extras: dict[str, Any]) -> Array:
-        still = largest(step) <= tolerance
+        still = largest(step) <= least_step
         if optimizer is None:
             return still & jnp.isfinite(largest(gradient))
         # Another optimiser may pause far from a minimum, so the slope must have gone as well.
@@ -169,8 +169,12 @@ def trimmed(tuned: Tuned) -> Tuned:
     if not is_concrete(tuned):
         return tuned
     steps, axis = int(np.max(np.asarray(tuned.steps))), tuned.steps.ndim
-    cut = jax.tree.map(lambda leaf: trim(leaf, steps, axis=axis), (tuned.history, tuned.path))
-    return Tuned(tuned.value, tuned.loss, tuned.converged, tuned.at_edge, *cut, tuned.steps)
+    history, path = jax.tree.map(
+        lambda leaf: trim(leaf, steps, axis=axis), (tuned.history, tuned.path)
+    )
+    return Tuned(
+        tuned.value, tuned.loss, tuned.converged, tuned.at_edge, history, path, tuned.steps
+    )
 
 
 def scored_rows(count: int) -> np.ndarray:
@@ -211,9 +215,7 @@ def scan_then_minimise(
         ]
         sweeps += [(moving, reach, reach / 3) for moving, reach in finer]
 
-    def sweep(
-        found: tuple[Array, Array], plan: tuple[Array, ...]
-    ) -> tuple[tuple[Array, Array], None]:
+    def sweep(found: tuple[Array, ...], plan: tuple) -> tuple[tuple[Array, ...], None]:
         moving, reach, stride = plan
         first = jnp.maximum(lower, found[0] * jnp.exp(-reach))
         stretch = jnp.log(jnp.minimum(upper, found[0] * jnp.exp(reach)) / first)
@@ -251,7 +253,7 @@ def _default_optimizer() -> optax.GradientTransformation:
         memory, unit = state
         moved = optax.tree.sub(params, memory.params)
         bent = optax.tree.sub(optax.tree.scale(unit, updates), memory.updates)
-        restart = (memory.count == 0) | (optax.tree.vdot(moved, bent) <= 0)
+        restart = (memory.count == 0) | jnp.less_equal(optax.tree.vdot(moved, bent), 0)
         memory = choose(restart, lbfgs.init(params), memory)
         unit = jnp.where(restart, ratio(0.25, largest(updates)), unit)
         direction, memory = lbfgs.update(optax.tree.scale(unit, updates), memory, params)
@@ -259,5 +261,5 @@ def _default_optimizer() -> optax.GradientTransformation:
         direction = jax.tree.map(lambda d, g: jnp.where(g == 0, 0, d), direction, updates)
         return optax.tree.scale(-1 / jnp.maximum(largest(direction), 1), direction), (memory, unit)
 
-    steps = optax.GradientTransformation(lambda point: (lbfgs.init(point), jnp.ones(())), update)
+    steps = optax.GradientTransformation(lambda params: (lbfgs.init(params), jnp.ones(())), update)
     return with_step_halving(steps)
