@@ -21,7 +21,7 @@ GRID, U = np.linspace(0.1, 0.9, 9), np.array([0.0, 1.0])
 
 
 def people(key, count, days=1, slope=1.0):
-    """Normal laws whose mean is x plus a person's own effect, which is more variable at larger x."""
+    """Normal laws whose mean is x plus a person's own effect, more variable at larger x."""
     for_x, for_person, for_day = jax.random.split(key, 3)
     x = jax.random.uniform(for_x, (count,))
     mean = jnp.repeat(slope * x + (0.25 + 0.5 * x) * jax.random.normal(for_person, (count,)), days)

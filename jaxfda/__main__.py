@@ -21,7 +21,8 @@ def _hot_days(name: str, curves: fda.Curves, threshold: float) -> str:
         f"{days:.1f} ({low:.0f} to {high:.0f})"
         for days, low, high in np.transpose([band.estimate, band.lower, band.upper])
     ]
-    return f"  {name} >= {threshold} F    {smoothed[0]:5.1f} -> {smoothed[1]:4.1f}      {counts[0]} -> {counts[1]}"
+    paper = f"{smoothed[0]:5.1f} -> {smoothed[1]:4.1f}"
+    return f"  {name} >= {threshold} F    {paper}      {counts[0]} -> {counts[1]}"
 
 
 def _july_peak(maximum: fda.Curves) -> str:

@@ -10,5 +10,6 @@ def import_extra(module: str, extra: str) -> Any:
     except ImportError as error:
         package = module.partition(".")[0]
         raise ImportError(
-            f"This needs {package}. Run `pip install {package}`, or install jaxfda with its `{extra}` extra."
+            f"This needs {package}. Run `pip install {package}`, or install jaxfda with its "
+            f"`{extra}` extra."
         ) from error

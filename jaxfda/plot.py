@@ -1,4 +1,6 @@
-"""Plots, through matplotlib (the `plot` extra). Each draws on `ax`, or on new axes, and returns them."""
+"""Plots, through matplotlib (the `plot` extra). Each draws on `ax`, or on new axes, and returns
+them.
+"""
 
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
@@ -135,7 +137,8 @@ def threshold_exceedance(
     ]
     if len(varying) != 1:
         raise ValueError(
-            f"Exactly one column of `x` must vary, to be the horizontal axis, but {len(varying)} do."
+            f"Exactly one column of `x` must vary, to be the horizontal axis, but {len(varying)} "
+            "do."
         )
     along = as_finite(varying[0], "x")
 
@@ -167,12 +170,9 @@ def tuning(tuned: Tuned, *, ax: "Axes | None" = None) -> "Axes":
     along = np.asarray(tuned.path) if lone else np.arange(1, len(history) + 1)
     ax.plot(along, history, "o-", color="C0", markersize=4)
     if lone:
-        ax.annotate("start", (along[0], history[0]), (6, 4), textcoords="offset points")
-        _legend(
-            ax,
-            ax.plot(along[-1], history[-1], "*", color="C1", markersize=14),
-            [f"best: {along[-1]:.3g}"],
-        )
+        ends = ax.plot(along[0], history[0], "s", color="C2")
+        ends += ax.plot(along[-1], history[-1], "*", color="C1", markersize=14)
+        _legend(ax, ends, [f"start: {along[0]:.3g}", f"best: {along[-1]:.3g}"])
     ax.set(xlabel="Parameter" if lone else "Step", ylabel="Loss")
     return ax
 

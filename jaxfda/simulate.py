@@ -160,7 +160,8 @@ def regression(
 
     With ε of variance 0.5, the `"global"` design has X ~ U(1, 5) and κ = 1 + 5X + ε. The `"local"`
     one has X ~ N(3, 0.5²) cut to [1, 5], and κ = 10 + 5X + 2X^1.5 + ε. In setting 2 it has
-    κ = 10 + 5X − 3X² + 2X³ + ε, which is our guess: the paper gives the coefficients but no formula.
+    κ = 10 + 5X − 3X² + 2X³ + ε, which is our guess: the paper gives the coefficients but no
+    formula.
     """
     if design not in ("global", "local"):
         raise ValueError(f"`design` must be 'global' or 'local', not {design!r}.")
@@ -329,7 +330,8 @@ def _draw_spatial(
 ) -> tuple[Array, ...]:
     for_sites, for_waves, for_heights = jax.random.split(key, 3)
     sites = jax.random.uniform(for_sites, (n, 2), jnp.float32).astype(float)
-    # Random Fourier features: each field is exactly standard normal at a site, with no n × n matrix.
+    # Random Fourier features: each field is exactly standard normal at a site, with no n × n
+    # matrix.
     waves = 256
     phases = contract("nd,dw->nw", sites, _normal(for_waves, (2, waves)) / length)
     features = jnp.concatenate([jnp.cos(phases), jnp.sin(phases)], 1) / np.sqrt(waves)

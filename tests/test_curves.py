@@ -19,7 +19,8 @@ def duration(curves):
 
 
 def test_importing_changes_no_jax_setting():
-    code = "import jax; a = dict(jax.config.values); import jaxfda; assert a.items() <= jax.config.values.items()"
+    code = "import jax; a = dict(jax.config.values); import jaxfda; "
+    code += "assert a.items() <= jax.config.values.items()"
     subprocess.run([sys.executable, "-c", code], check=True)
 
 

@@ -42,7 +42,9 @@ def finely(values, times, interpolation, max_gap=4):
 
 
 def typical(pairs):
-    """Whether steps at the two sides of a gap stay apart, as they do unless `max_gap` is below the usual spacing."""
+    """Whether steps at the two sides of a gap stay apart, as they do unless `max_gap` is below the
+    usual spacing.
+    """
     values, times = unpack(pairs)
     return np.median(np.diff(times[~np.isnan(values)])) <= 2
 

@@ -220,6 +220,9 @@ def test_wasserstein_distances_between_uniform_laws():
     assert_allclose(fda.pairwise_wasserstein(laws), expected, rtol=1e-3)
     assert_allclose(fda.wasserstein(laws[1], laws), expected[1], rtol=1e-3)
     assert_allclose(
+        fda.pairwise_wasserstein(Exceedance.from_quantiles(ends, [0, 1])), expected, rtol=1e-3
+    )
+    assert_allclose(
         fda.frechet_mean(laws, [1, 3, 0, 0]).quantile([0.25, 0.5]), [[2.125, 2.75]], rtol=1e-5
     )
     assert jax.grad(

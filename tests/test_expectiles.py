@@ -53,6 +53,11 @@ def test_sample_expectiles_in_any_units(values, level, unit):
     assert_allclose(fda.expectile(unit * np.array(values), level) / unit, expected, atol=1e-4)
 
 
+def test_nan_is_absent_and_a_traced_infinity_gives_nan():
+    found = jax.vmap(lambda y: fda.expectile(y, 0.5))(jnp.array([[0, 1, jnp.nan], [0, 1, jnp.inf]]))
+    assert_allclose(found, [0.5, np.nan])
+
+
 @pytest.mark.parametrize(
     ("regress", "name"), zip(REGRESSIONS, ["local_expectile", "local_quantile"], strict=True)
 )

@@ -3,8 +3,8 @@ import os
 import socket
 import subprocess
 import sys
-import textwrap
 import time
+from pathlib import Path
 
 import jax
 import numpy as np
@@ -31,15 +31,9 @@ def assert_same(a, b):
     jax.tree.map(lambda x, y: assert_allclose(x, y, rtol=1e-5), a, b)
 
 
-def python(code, *arguments):
-    command = [
-        sys.executable,
-        "-W",
-        "error::UserWarning",
-        "-c",
-        textwrap.dedent(code),
-        *map(str, arguments),
-    ]
+def start(program, *arguments):
+    script = Path(__file__).with_name("programs.py")
+    command = [sys.executable, "-W", "error::UserWarning", script, program, *map(str, arguments)]
     return subprocess.Popen(command, env=os.environ | {"JAX_PLATFORMS": "cpu"})
 
 
@@ -153,67 +147,28 @@ def test_another_runs_checkpoint_is_refused_and_left_alone(tmp_path):
 
 
 def test_a_killed_run_resumes_to_the_same_result(tmp_path):
-    code = """
-        import sys, jax, numpy as np, jaxfda as fda
-        def slow(key):
-            return jax.lax.fori_loop(0, 100_000, lambda i, x: x + jax.random.bits(jax.random.fold_in(key, i)), np.uint32(0))
-        found = fda.monte_carlo(slow, jax.random.key(0), int(sys.argv[2]), batch_size=1, checkpoint=sys.argv[1])
-        assert (found == fda.monte_carlo(slow, jax.random.key(0), len(found), batch_size=1)).all()
-    """
     path = tmp_path / "run.npz"
-    with python(code, path, 10**6) as run:
+    with start("slow_run", path, 10**6) as run:
         while not path.exists() and run.poll() is None:
             time.sleep(0.02)
         run.kill()
     stored = len(np.load(path)["result_0"])
     assert 0 < stored < 10**6
-    assert python(code, path, stored + 5).wait() == 0
+    assert start("slow_run", path, stored + 5).wait() == 0
 
 
 def test_two_devices():
-    code = """
-        import jax, numpy as np
-        jax.config.update("jax_num_cpu_devices", 2)
-        import jaxfda as fda
-        key = jax.random.key(0)
-        found = fda.monte_carlo(lambda key: jax.random.normal(key), key, 11, batch_size=2)
-        np.testing.assert_allclose(found, [jax.random.normal(jax.random.fold_in(key, i)) for i in range(11)], rtol=1e-6)
-
-        rng = np.random.default_rng(0)
-        values, x = rng.normal(size=(20, 40)).astype("f4"), rng.random(20)
-        def analyse(values):
-            smoothed = fda.smooth(fda.Curves.from_grid(values), 4)
-            return smoothed.values, fda.global_frechet(x, fda.exceedance(smoothed)).predict([0.2, 0.8]).time_above(0)
-        sharded = jax.device_put(values, jax.NamedSharding(jax.make_mesh((2,), ("curves",)), jax.P("curves")))
-        smoothed, predicted = analyse(sharded)
-        assert [shard.data.shape for shard in smoothed.addressable_shards] == [(10, 40)] * 2
-        np.testing.assert_allclose(predicted, analyse(values)[1], rtol=1e-5)
-        automatic = jax.NamedSharding(jax.sharding.Mesh(np.array(jax.devices()), ("curves",)), jax.P("curves"))
-        np.testing.assert_allclose(jax.jit(analyse)(jax.device_put(values, automatic))[1], predicted, rtol=1e-5)
-    """
-    assert python(code).wait() == 0
+    assert start("two_devices").wait() == 0
 
 
 def test_two_processes(tmp_path):
-    code = """
-        import sys, jax, numpy as np
-        address, process, path = sys.argv[1:]
-        jax.distributed.initialize(
-            address, 2, int(process), coordinator_bind_address=address, cluster_detection_method="deactivate", initialization_timeout=60
-        )
-        import jaxfda as fda
-        assert jax.device_count() == 2
-        key, shift = jax.random.key(0), np.arange(3.0)
-        def replicate(key):
-            return fda.expectile(shift + jax.random.normal(key, (3,)), 0.5)
-        expected = [1 + jax.random.normal(jax.random.fold_in(key, i), (3,)).mean() for i in range(11)]
-        for count in (5, 11):
-            np.testing.assert_allclose(fda.monte_carlo(replicate, key, count, batch_size=2, checkpoint=path), expected[:count], atol=1e-5)
-    """
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         address = f"127.0.0.1:{probe.getsockname()[1]}"
-    runs = [python(code, address, process, tmp_path / "run.npz") for process in range(2)]
+    runs = [
+        start("one_of_two_processes", address, process, tmp_path / "run.npz")
+        for process in range(2)
+    ]
     try:
         assert [run.wait(180) for run in runs] == [0, 0]
     finally:
@@ -222,7 +177,7 @@ def test_two_processes(tmp_path):
 
 
 def test_batched_lapack_calls_never_run_side_by_side():
-    """jaxlib can deadlock if they do, so the library makes none and the runner serialises a user's."""
+    """jaxlib can deadlock if they do, so the library makes none, and users' are serialised."""
 
     def workers(fn):
         return Program.of(lambda key, _: fn(key), KEY).compile(KEY, 4)[1]

@@ -72,6 +72,20 @@ def test_ragged_curves_equal_their_own_results(rng):
         assert_allclose(above[row], fda.exceedance(alone).time_above(0)[0], atol=1e-5)
 
 
+@pytest.mark.parametrize("bandwidth", [0.02, 0.15])
+def test_curves_with_holes_equal_their_own_results(rng, bandwidth):
+    values, times = noisy(rng)
+    values = np.where(rng.random(values.shape) < 0.25, np.nan, 1e3 + values)
+    values[0, 20:50] = np.nan
+    times[11] = times[10]
+    curves = Curves.from_grid(values, 1.7e9 + times, max_gap=1)
+    for estimate in (lambda h: fda.smooth(curves, h).values, lambda h: fda.loo_error(curves, h)):
+        # A bandwidth for each curve makes each be fitted by itself.
+        assert_allclose(estimate(bandwidth), estimate(np.full(6, bandwidth)), atol=2e-4, rtol=0)
+    alone = oracles.local_polynomial(times, values[1], times, 0.15)
+    assert np.nanmax(np.abs(fda.smooth(curves, 0.15).values[1] - alone)) < 2e-4
+
+
 def test_a_bandwidth_for_each_curve(rng):
     values, times = noisy(rng)
     widths = np.linspace(0.05, 0.3, 6)

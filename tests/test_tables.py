@@ -9,7 +9,12 @@ from numpy.testing import assert_allclose, assert_array_equal
 import jaxfda as fda
 from jaxfda import Curves
 
-CLEAN = "who,when,level\nb,2024-03-01 00:00,4\na,2024-03-01 00:00,0\na,2024-03-02 00:00,2\nb,2024-03-03 00:00,0\n"
+CLEAN = """who,when,level
+b,2024-03-01 00:00,4
+a,2024-03-01 00:00,0
+a,2024-03-02 00:00,2
+b,2024-03-03 00:00,0
+"""
 READERS = [
     lambda text: pd.read_csv(io.StringIO(text)),
     lambda text: pd.read_csv(io.StringIO(text)).convert_dtypes(),
@@ -53,6 +58,17 @@ def test_tables_as_people_save_them(reader, text):
 def test_ambiguous_tables_name_the_column(reader, text, message):
     with pytest.raises((TypeError, ValueError), match=message):
         read(reader(text))
+
+
+def test_spellings_of_ids_and_headers():
+    text = (
+        CLEAN.replace("\na,", "\n\u00e9,", 1)
+        .replace("\na,", "\ne\u0301,")
+        .replace(",level", ", level")
+    )
+    assert read(READERS[0](text)).ids.tolist() == ["b", "\u00e9"]
+    with pytest.warns(fda.JaxfdaWarning, match="'who' has 'A', 'a'"):
+        read(READERS[0](CLEAN.replace("\na,", "\nA,", 1)))
 
 
 def test_daylight_saving_gives_true_elapsed_time():

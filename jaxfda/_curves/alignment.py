@@ -17,7 +17,9 @@ LEAST_COVERED = 0.5
 
 
 def common_grid(sampling: Sampling) -> Precise:
-    """The curves' own times if they share them, or else equal steps over their joint span. Shape `(N,)`."""
+    """The curves' own times if they share them, or else equal steps over their joint span. Shape
+    `(N,)`.
+    """
     times = sampling.times
     if times.shape[0] == 1 and not (is_concrete(times) and np.isnan(times.value).any()):
         return times.map(lambda part: view(part)[0])
@@ -40,7 +42,9 @@ def joint_grid(sampling: Sampling, count: int) -> Precise:
 
 @staged
 def align(values: Array, sampling: Sampling, grid: Precise) -> Float[Array, "n G"]:
-    """Values at the grid's times, held level past a curve's ends. A curve that misses most of it is NaN."""
+    """Values at the grid's times, held level past a curve's ends. A curve that misses most of it is
+    NaN.
+    """
 
     def interpolated() -> Array:
         return map_rows(

@@ -58,13 +58,13 @@ def loo_error(
     """
     curves, method = as_curves(curves), as_method(kernel, degree, leave_out)
     bandwidth = as_bandwidth(bandwidth, curves)
-    squares, tally = held_out_errors(curves.values, curves.sampling, bandwidth, method=method)
-    check_bandwidth(tally, curves, bandwidth, method, None)
-    if is_concrete(tally):
-        _report_short(np.asarray(tally.fitted) > 0, curves, method, "left out of the error")
+    squares, usage = held_out_errors(curves.values, curves.sampling, bandwidth, method=method)
+    check_bandwidth(usage, curves, bandwidth, method, None)
+    if is_concrete(usage):
+        _report_short(np.asarray(usage.fitted) > 0, curves, method, "left out of the error")
     with eagerly(squares):
-        squares, count = view(squares), view(tally.fitted).sum(dtype=float)
-        failed = tally.hopeless() | (count == 0) | namespace(squares).isnan(view(bandwidth)).any()
+        squares, count = view(squares), view(usage.fitted).sum(dtype=float)
+        failed = usage.hopeless() | (count == 0) | namespace(squares).isnan(view(bandwidth)).any()
         return to_jax(namespace(squares).where(failed, np.nan, squares.sum() / count))
 
 
@@ -113,7 +113,9 @@ def select_bandwidth(
 
 
 def padded_batch(values: Array, sampling: Sampling, length: int) -> tuple[Array, Sampling]:
-    """A standard number of curves, of `length` readings. The added curves are NaN, and count for nothing."""
+    """A standard number of curves, of `length` readings. The added curves are NaN, and count for
+    nothing.
+    """
     count = padded_length(values, 0) if len(values) >= 16 else len(values)
     sampling = jax.tree.map(
         lambda leaf: pad(leaf, count) if len(leaf) > 1 else leaf, sampling.padded(length)
@@ -135,8 +137,8 @@ def search(values: Array, sampling: Sampling, *, method: Method) -> tuple[Tuned,
     most = jnp.maximum(relative * jnp.minimum(span, _WIDEST * spacing), 2 * least)
 
     def loss(bandwidth: Array) -> Array:
-        squares, tally = held_out_errors(values, sampling, bandwidth, method=method)
-        return ratio(squares.sum(), tally.fitted.sum(dtype=float), jnp.nan)
+        squares, usage = held_out_errors(values, sampling, bandwidth, method=method)
+        return ratio(squares.sum(), usage.fitted.sum(dtype=float), jnp.nan)
 
     tuned = scan_then_minimise(loss, least, most, patience_from=16)
     lowest = tuned.value <= (plateau if method.kernel.compact else 1.001 * least)
@@ -165,18 +167,18 @@ def _report_short(enough: np.ndarray, curves: Curves, method: Method, fate: str 
 
 
 def _explain_edges(tuned: Tuned, lowest: np.ndarray, curves: Curves | None) -> None:
-    meanings = {
-        "smallest bandwidth in its range. The noise may be correlated (try `leave_out`), or smoothing unneeded": lowest,
-        "largest bandwidth in its range. The data show no more shape than one polynomial": np.asarray(
-            tuned.at_edge
-        )
-        & ~lowest,
-    }
-    notes = [
-        f"{'Cross-validation' if curves is None else f'For {curves.labels.name(flagged(edge))}, cross-validation'} "
-        f"chose a bandwidth at the edge: the {meaning}."
-        for meaning, edge in meanings.items()
-        if edge.any()
+    highest = np.asarray(tuned.at_edge) & ~lowest
+    meanings = [
+        (lowest, "smallest", "noise may be correlated (try `leave_out`), or smoothing unneeded"),
+        (highest, "largest", "data show no more shape than one polynomial"),
     ]
+    notes = []
+    for edge, end, meaning in meanings:
+        if edge.any():
+            whose = "" if curves is None else f" for {curves.labels.name(flagged(edge))}"
+            notes.append(
+                f"Cross-validation chose the {end} bandwidth{whose}, at the edge of its range: the "
+                f"{meaning}."
+            )
     if notes:
         warn(" ".join(notes))

@@ -11,6 +11,7 @@ from jaxtyping import Array, Float, Int, PyTree
 from .._numerics.arrays import (
     AnyArray,
     eagerly,
+    everywhere,
     is_concrete,
     own,
     pad,
@@ -26,13 +27,13 @@ from .._numerics.checks import as_count, as_positive, one_or_each
 from .._numerics.chunks import map_chunks, map_rows
 from .._numerics.kernels import as_kernel
 from .._numerics.monotone import Bounds, clip
-from .._numerics.ordering import shifted
+from .._numerics.ordering import shifted, tally
 from .._numerics.precise import Precise
 from .curves import Curves
 from .local_polynomial import Method, fit, too_narrow
 from .sampling import Sampling, first_row, rows_agree
 from .times import as_duration
-from .windows import Windows, locate
+from .windows import Windows, locate, well_filled
 
 # A bandwidth that serves fewer windows than this, without widening, is a mistake.
 _LEAST_SERVED = 0.1
@@ -53,7 +54,7 @@ class Grid(NamedTuple):
         return Grid(Precise.of(times[None]), own(xp.asarray([spacing], float)))
 
 
-class Tally(NamedTuple):
+class Usage(NamedTuple):
     """For each curve, how many times were fitted, and how many of those without widening."""
 
     fitted: Int[Array, " n"]
@@ -111,32 +112,32 @@ def smooth_batch(
     bounds: Bounds,
     *,
     method: Method,
-) -> tuple[Array, Sampling, Tally]:
+) -> tuple[Array, Sampling, Usage]:
     """Fitted values, and how they are sampled."""
     length = (sampling if grid is None else grid).times.shape[1]
-    fitted, stretch, tally = _over_curves(
+    fitted, stretch, usage = _over_curves(
         _smooth, values, sampling, bandwidth, grid, bounds, method
     )
     fitted = trim(fitted, length, axis=1)
-    if not is_concrete(tally):
-        fitted = jnp.where(tally.hopeless(), jnp.nan, fitted)
+    if not is_concrete(usage):
+        fitted = jnp.where(usage.hopeless(), jnp.nan, fitted)
     if grid is not None:
         rows = grid.times.map(lambda part: pad(part, stretch.shape[1], np.nan, axis=1)), stretch
         *readings, span = map_rows(_sample_grid, rows, cost=length)
         readings = (trim(x, length, axis=1) for x in readings)
         sampling = Sampling(grid.times, *readings, grid.spacing, span, sampling.margins)
-    return fitted, sampling, tally
+    return fitted, sampling, usage
 
 
 @staged
 def held_out_errors(
     values: Array, sampling: Sampling, bandwidth: Array, *, method: Method
-) -> tuple[Array, Tally]:
+) -> tuple[Array, Usage]:
     """Each curve's sum of squared leave-out residuals."""
-    squares, _, tally = _over_curves(
+    squares, _, usage = _over_curves(
         _squared_error, values, sampling, bandwidth, None, None, method
     )
-    return squares, tally
+    return squares, usage
 
 
 @staged
@@ -150,11 +151,11 @@ def held_out_fits(values: Array, sampling: Sampling, bandwidth: Array, *, method
 
 
 def check_bandwidth(
-    tally: Tally, curves: Curves, bandwidth: Array, method: Method, grid: Grid | None
+    usage: Usage, curves: Curves, bandwidth: Array, method: Method, grid: Grid | None
 ) -> None:
-    if not is_concrete(tally) or not tally.hopeless():
+    if not is_concrete(usage) or not usage.hopeless():
         return
-    with eagerly(tally):
+    with eagerly(usage):
         windows = map_rows(
             _locate, (curves.sampling, grid), cost=curves.values.shape[1], method=method
         )
@@ -162,9 +163,9 @@ def check_bandwidth(
     least = np.quantile(needed, _LEAST_SERVED, method="higher") / method.kernel.core
     unit = curves.time_unit or "units of time"
     raise ValueError(
-        f"`bandwidth` {np.max(np.asarray(bandwidth)):.3g} is too small: nearly every window holds fewer than the "
-        f"{method.degree + 1} distinct times that a fit needs. The smallest usable one is about "
-        f"{1.01 * least:.3g}, in the curves' {unit}."
+        f"`bandwidth` {np.max(np.asarray(bandwidth)):.3g} is too small: nearly every window holds "
+        f"fewer than the {method.degree + 1} distinct times that a fit needs. The smallest usable "
+        f"one is about {1.01 * least:.3g}, in the curves' {unit}."
     )
 
 
@@ -181,7 +182,7 @@ def _over_curves(
     grid: Grid | None,
     bounds: Bounds,
     method: Method,
-) -> tuple[Array, Any, Tally]:
+) -> tuple[Array, Any, Usage]:
     count, length = len(values), padded_length(values, 1)
     if grid is not None:
         targets = (
@@ -200,22 +201,23 @@ def _over_curves(
     def together() -> PyTree:
         common = first_row(rows._replace(values=None))
         windows = map_rows(_locate, (common.sampling, common.grid), cost=cost, method=method)
-        result, tally = map_chunks(
+        result, usage = map_chunks(
             _sharing_weights, rows.values, common, windows, bounds, cost=cost // 4, **options
         )
-        return result, None if grid is None else _stretches(jax.tree.map(view, windows)), tally
+        return result, None if grid is None else _stretches(jax.tree.map(view, windows)), usage
+
+    def with_holes() -> PyTree:
+        return map_chunks(_sharing_kernel, rows, bounds, cost=cost, **options)
 
     def apart() -> PyTree:
         return map_rows(_alone, rows, bounds, cost=4 * cost, **options)
 
     if count < _LEAST_SHARING or len(rows.bandwidth) > 1 or sampling.times.shape[0] > 1:
         return apart()
-    return shortcut(
-        rows_agree((sampling.present, sampling.starts, sampling.margins, grid)),
-        together,
-        apart,
-        count,
-    )
+    # On another grid, or with neighbours left out, holes move each curve's windows as well.
+    otherwise = with_holes if grid is None and not method.leave_out and method.degree < 2 else apart
+    alike = rows_agree((sampling.present, sampling.starts, sampling.margins, grid))
+    return shortcut(alike, together, otherwise, count)
 
 
 def _sharing_weights(
@@ -225,34 +227,56 @@ def _sharing_weights(
     return _fit_rows(common._replace(values=values), windows, bounds, **options)
 
 
+def _sharing_kernel(rows: _Rows, bounds: Bounds, *, finish: Callable, method: Method) -> PyTree:
+    """Curves with their own holes in shared times, unless a hole leaves some window short."""
+
+    def shared() -> PyTree:
+        whole = jax.tree.map(lambda leaf: leaf[0], rows.sampling.without_holes())
+        common = _Rows(rows.values, whole, rows.bandwidth[0], None)
+        present = jnp.broadcast_to(rows.sampling.present, rows.values.shape)
+        windows = _locate((whole, None), method=method)
+        result, usage = _fit_rows(common, windows, bounds, present, finish=finish, method=method)
+        return result, None, usage
+
+    def apart() -> PyTree:
+        return map_rows(
+            _alone, rows, bounds, cost=4 * rows.values.shape[1], finish=finish, method=method
+        )
+
+    reach = 0.9 * method.kernel.core * jax.lax.stop_gradient(rows.bandwidth[0])
+    filled = well_filled(rows.sampling, reach, method.degree + 1 + (method.leave_out is not None))
+    return jax.lax.cond(everywhere(filled), shared, apart)
+
+
 def _alone(row: _Rows, bounds: Bounds, *, finish: Callable, method: Method) -> PyTree:
     windows = _locate((row.sampling, row.grid), method=method)
     fitted = _fit_rows(
         row._replace(values=row.values[None]), windows, bounds, finish=finish, method=method
     )
-    result, tally = jax.tree.map(lambda leaf: leaf[0], fitted)
-    return result, None if row.grid is None else _stretches(windows), tally
+    result, usage = jax.tree.map(lambda leaf: leaf[0], fitted)
+    return result, None if row.grid is None else _stretches(windows), usage
 
 
 def _fit_rows(
-    rows: _Rows, windows: Windows, bounds: Bounds, *, finish: Callable, method: Method
+    rows: _Rows,
+    windows: Windows,
+    bounds: Bounds,
+    present: Array | None = None,
+    *,
+    finish: Callable,
+    method: Method,
 ) -> PyTree:
+    held = rows.sampling.present if present is None else present
+    wanted = windows.wanted if present is None else present
     # Measuring from each curve's minimum removes any offset, and keeps a flat baseline exact.
-    floor = jnp.min(
-        jnp.where(rows.sampling.present, jax.lax.stop_gradient(rows.values), jnp.inf),
-        1,
-        keepdims=True,
-    )
+    floor = jnp.where(held, jax.lax.stop_gradient(rows.values), jnp.inf).min(1, keepdims=True)
     sound = jnp.isfinite(floor) & (rows.bandwidth > 0)
-    heights = jnp.where(rows.sampling.present & sound, rows.values - floor, 0)
-    fitted = fit(
-        heights, rows.sampling, windows, jnp.where(rows.bandwidth > 0, rows.bandwidth, 1), method
-    )
-    served = windows.wanted & ~too_narrow(windows, rows.bandwidth, method.kernel)
-    tally = Tally(
-        *(jnp.where(sound[:, 0], jnp.sum(x, dtype=jnp.int32), 0) for x in (windows.wanted, served))
-    )
-    return unfused(finish, fitted, heights, floor, (windows.wanted, sound), bounds), tally
+    heights = jnp.where(held & sound, rows.values - floor, 0)
+    bandwidth = jnp.where(rows.bandwidth > 0, rows.bandwidth, 1)
+    fitted = fit(heights, rows.sampling, windows, bandwidth, method, present)
+    served = wanted & ~too_narrow(windows, rows.bandwidth, method.kernel)
+    counts = (jnp.where(sound[:, 0], tally(x).astype(jnp.int32), 0) for x in (wanted, served))
+    return unfused(finish, fitted, heights, floor, (wanted, sound), bounds), Usage(*counts)
 
 
 def _smooth(

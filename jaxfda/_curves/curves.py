@@ -60,7 +60,8 @@ class Curves(eqx.Module):
             values: `(n, N)`, or `(N,)` for one curve.
             times: `(N,)` for all curves or `(n, N)`; by default 0, 1, 2, …
             ids: A unique label for each curve; by default 0, 1, 2, …
-            max_gap: The longest stretch to draw across: a number or `timedelta`, or one for each curve.
+            max_gap: The longest stretch to draw across: a number or `timedelta`, or one for each
+                curve.
             time_unit: The unit for datetimes and timedeltas.
 
         Examples:
@@ -93,10 +94,11 @@ class Curves(eqx.Module):
         max_gap: Any = None,
         time_unit: str | None = None,
     ) -> "Curves":
-        """Curves from one sequence of values, and one of times, for each. The keywords are `from_grid`'s.
+        """Curves from one sequence of values, and one of times, for each. The keywords are
+        `from_grid`'s.
 
         Examples:
-            >>> fda.Curves.from_lists([[5, 7], [1, 2, 4]], [[0, 1], [3, 1, 2]], ids=["a", "b"]).values.tolist()
+            >>> fda.Curves.from_lists([[5, 7], [1, 2, 4]], [[0, 1], [3, 1, 2]]).values.tolist()
             [[5.0, 7.0, nan], [2.0, 4.0, 1.0]]
         """
         if len(values) != len(times) or len(values) == 0:
@@ -156,7 +158,8 @@ class Curves(eqx.Module):
 
         Examples:
             >>> import pandas as pd
-            >>> table = pd.DataFrame({"who": ["b", "a", "b", "a"], "hour": [1, 0, 0, 1], "pulse": [80, 60, 70, 65]})
+            >>> table = pd.DataFrame({"who": ["b", "a", "b", "a"], "hour": [1, 0, 0, 1]})
+            >>> table["pulse"] = [80, 60, 70, 65]
             >>> curves = fda.Curves.from_frame(table, id="who", time="hour", value="pulse")
             >>> curves.ids.tolist(), curves.values.tolist()
             (['a', 'b'], [[60.0, 65.0], [70.0, 80.0]])
@@ -208,7 +211,8 @@ class Curves(eqx.Module):
         return Curves(values, sampling, labels, self.on_grid, self.time_unit, bandwidth)
 
     def __repr__(self) -> str:
-        size = f"{len(self):,} curve{'s' * (len(self) > 1)} of up to {self.values.shape[-1]:,} readings"
+        size = f"{len(self):,} curve{'s' * (len(self) > 1)}"
+        size += f" of up to {self.values.shape[-1]:,} readings"
         if not is_concrete(self.sampling) or np.isnan(times := self.sampling.times.value).all():
             return f"Curves({size})"
         unit = f" {self.time_unit}" if self.time_unit else ""

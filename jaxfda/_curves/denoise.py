@@ -40,9 +40,10 @@ def denoise(curves: Curves) -> Curves:
 
     Examples:
         >>> data = fda.simulate.curves(jax.random.key(0), 200, 100, noise=1.0)
+        >>> noisy, truth = data.observed, fda.exceedance(data.truth)
         >>> def error(curves):
-        ...     return round(float(fda.wasserstein(fda.exceedance(curves), fda.exceedance(data.truth)).mean()), 1)
-        >>> error(data.observed), error(fda.smooth(data.observed)), error(fda.denoise(data.observed))
+        ...     return round(float(fda.wasserstein(fda.exceedance(curves), truth).mean()), 1)
+        >>> error(noisy), error(fda.smooth(noisy)), error(fda.denoise(noisy))
         (0.4, 0.3, 0.2)
     """
     curves = as_curves(curves)
@@ -57,7 +58,8 @@ def denoise(curves: Curves) -> Curves:
     values = trim(trim(_denoise(values, sampling, grid), count), length, axis=1)
     if is_concrete(values) and len(empty := flagged(np.isnan(np.asarray(values)).all(1))):
         warn(
-            f"The result is NaN for {curves.labels.name(empty)}: a curve needs readings at 2 distinct times."
+            f"The result is NaN for {curves.labels.name(empty)}: a curve needs readings at 2 "
+            "distinct times."
         )
     return Curves(values, curves.sampling, curves.labels, curves.on_grid, curves.time_unit)
 
@@ -75,7 +77,9 @@ class _Places(NamedTuple):
 
 @compiled
 def _denoise(values: Array, sampling: Sampling, grid: Precise) -> Array:
-    """Everything is done twice, the second time with a little noise added, to see how much each estimate follows noise."""
+    """Everything is done twice, the second time with a little noise added, to see how much each
+    estimate follows noise.
+    """
     linear, held_out = as_method("epanechnikov", 1), as_method("epanechnikov", 1, 0)
     poolable = ~jnp.isnan(align(values, sampling, grid)).any(1, keepdims=True)
     counted = poolable & sampling.present
@@ -149,7 +153,8 @@ def _without_outliers(row: tuple[Array, Array]) -> Array:
 def _pool(values: Array, sampling: Sampling, grid: Precise, weights: Array) -> tuple[Array, Array]:
     """Each curve as predicted by the sample's factors, and a sample of its noise.
 
-    Each pass fills the grid from the last one's fit plus its residuals, and so estimates the noise afresh.
+    Each pass fills the grid from the last one's fit plus its residuals, and so estimates the noise
+    afresh.
     """
     size = grid.shape[0]
     place = jnp.clip(
@@ -184,7 +189,9 @@ def _pool(values: Array, sampling: Sampling, grid: Precise, weights: Array) -> t
 
 
 def _roughness(row: tuple[Array, Sampling]) -> Array:
-    """Each reading's departure from the line through its neighbours, scaled to the noise's variance."""
+    """Each reading's departure from the line through its neighbours, scaled to the noise's
+    variance.
+    """
     values, sampling = row
     order, rank = positions(sampling.present), running_count(sampling.present)
     middle = jnp.clip(rank - 1, 1, rank[-1] - 2)

@@ -68,7 +68,9 @@ def shrink(values: Float[Array, " G"]) -> Float[Array, " G"]:
 def estimate(
     values: Float[Array, "n G"], noise: Float[Array, "n G"], weights: Float[Array, " n"]
 ) -> Factors:
-    """Factors of `values`, given a sample of `noise` like theirs. Weights are 1, or 0 to skip a row."""
+    """Factors of `values`, given a sample of `noise` like theirs. Weights are 1, or 0 to skip a
+    row.
+    """
     basis, count = _basis(values.shape[1]), weights.sum()
     coefficients, noise = (contract("ng,gm->nm", x, basis) for x in (values, noise))
     spectrum = _nearby_mean(weighted_mean(noise**2, weights), 16)

@@ -3,6 +3,7 @@
 Targets are cut into tiles, and all tiles step through their own readings together, a block at a
 time. A first pass sums the kernel's moments, and a second applies the weights that they imply.
 Curves that share their times share those weights, and the second pass is then a matrix product.
+If their holes differ they still share the kernel, and both passes are matrix products.
 """
 
 import functools
@@ -40,26 +41,25 @@ def fit(
     windows: Windows,
     bandwidth: Float[Array, ""],
     method: Method,
+    present: Bool[Array, "rows N"] | None = None,
 ) -> Float[Array, "rows G"]:
-    """Fit rows of finite values that share one curve's sampling. Unwanted targets get zero."""
-    constants = jax.lax.stop_gradient((sampling, windows))
+    """Fit rows of finite values that share one curve's sampling. Unwanted targets get zero.
+
+    With `present`, each row has only those of the readings, and must be zero at the others.
+    """
+    constants = jax.lax.stop_gradient((sampling, windows, present))
     return differentiable(functools.partial(_fit, method=method))(bandwidth, values, constants)
 
 
 def _fit(
-    bandwidth: Array,
-    values: Array,
-    constants: tuple[Sampling, Windows],
-    transposable: bool,
-    *,
-    method: Method,
+    bandwidth: Array, values: Array, constants: tuple, transposable: bool, *, method: Method
 ) -> Array:
-    sampling, windows = constants
+    sampling, windows, present = constants
     kernel, degree = method.kernel, method.degree
     rows, length = values.shape
     count = len(windows.wanted)
     # Matrix products want large tiles; a lone curve wants small ones, which waste fewer pairs.
-    tile, block = (16, 32) if rows == 1 else (64, 128)
+    tile, block = (16, 32) if rows == 1 and present is None else (64, 128)
     block, total = min(block, length), count + -count % tile
     windows = windows._replace(wanted=pad(windows.wanted, total, False))
     windows = jax.tree.map(lambda x: pad(x, total).reshape(-1, tile), windows)
@@ -99,6 +99,9 @@ def _fit(
 
     def moments(step: Array) -> list[Array]:
         weight, time = pairs(step)
+        if present is not None:
+            held = blocks(jnp.where(present, 1.0, 0.0), step)
+            return [contract("trs,tgs->trg", held, weight * time**k) for k in range(2 * degree + 1)]
         return [
             weight.sum(-1),
             *(_total(weight * time**power, weight) for power in range(1, 2 * degree + 1)),
@@ -106,13 +109,17 @@ def _fit(
 
     sums = dynamic_sum(moments, steps)
     powers = range(degree + 1)
+    target = windows.offset / unit if present is None else (windows.offset / unit)[:, None]
     coefficients, _ = solve_normal(
-        [[sums[i + j] for j in powers] for i in powers],
-        [(windows.offset / unit) ** i for i in powers],
+        [[sums[i + j] for j in powers] for i in powers], [target**i for i in powers]
     )
 
     def weighted(step: Array, values: Array) -> Array:
         weight, time = pairs(step)
+        if present is not None:
+            held = blocks(values, step)
+            terms = (contract("trs,tgs->trg", held, weight * time**i) for i in powers)
+            return functools.reduce(jnp.add, map(jnp.multiply, coefficients, terms))
         hat = weight * sum(coefficients[i][..., None] * time**i for i in powers)
         if rows == 1:
             return _total(hat * blocks(values, step), weight)[:, None]

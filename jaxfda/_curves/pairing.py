@@ -33,14 +33,15 @@ def pair_rows(table: nw.DataFrame, labels: Labels, name: str = "x") -> np.ndarra
     if not labels.columns:
         if len(table) != len(labels):
             raise ValueError(
-                f"`{name}` must have a row for each of the {len(labels)} curves, but has {len(table)}."
+                f"`{name}` must have a row for each of the {len(labels)} curves, but has "
+                f"{len(table)}."
             )
         return np.arange(len(labels))
     names = [key for key in labels.columns if key in table.columns]
     if not names:
         raise ValueError(
-            f"`{name}` has no column or index named {listing(labels.columns)}, by which its rows would "
-            "pair with the curves. Add it, or pass an array in the order of `.ids`."
+            f"`{name}` has no column or index named {listing(labels.columns)}, by which its rows "
+            "would pair with the curves. Add it, or pass an array in the order of `.ids`."
         )
     keys = [column(table, key) for key in names]
     named = np.flatnonzero(~np.any([is_blank(key) for key in keys], 0))
@@ -73,6 +74,7 @@ def _check_repeats(
         )
         if differs.any():
             raise ValueError(
-                f"`{name}` has several rows for {listing(dict.fromkeys(ids[again[differs]].tolist()), 'id')}, which "
-                f"disagree in column {key!r}. Keep one row for each id."
+                f"`{name}` has several rows for "
+                f"{listing(dict.fromkeys(ids[again[differs]].tolist()), 'id')}, which disagree in "
+                f"column {key!r}. Keep one row for each id."
             )

@@ -107,8 +107,8 @@ def _checked(raw: AnyArray, labels: Labels, name: str) -> tuple[Array, np.ndarra
         low, high = np.fmin.reduce(known, None), np.fmax.reduce(known, None)
     if np.isinf([low, high]).any():
         raise ValueError(
-            f"`{name}` is infinite in {float_type()} for {labels.name(flagged(np.isinf(known).any(1)))}. "
-            "Mark a missing reading with NaN."
+            f"`{name}` is infinite in {float_type()} for "
+            f"{labels.name(flagged(np.isinf(known).any(1)))}. Mark a missing reading with NaN."
         )
     size = max(abs(float(low)), abs(float(high)))
     if raw.dtype.itemsize > known.dtype.itemsize and high - low < 500 * epsilon() * size:
@@ -141,7 +141,8 @@ def _timed(
     if untimed.any():
         culprits = labels.name(flagged(np.broadcast_to(untimed, len(labels))))
         raise ValueError(
-            f"`{name}` is missing or infinite at a reading of {culprits}. Give every reading a time."
+            f"`{name}` is missing or infinite at a reading of {culprits}. Give every reading a "
+            "time."
         )
     return values, present
 
@@ -161,7 +162,8 @@ def _warn_of_gaps(sampling: Sampling, labels: Labels) -> None:
     lossy = np.asarray(sampling.lead).sum(1) < (1 - _TOLERATED_LOSS) * np.asarray(sampling.span)
     if lossy.any():
         warn(
-            f"Over {_TOLERATED_LOSS:.0%} of the span of {labels.name(flagged(np.broadcast_to(lossy, len(labels))))} "
-            "lies in long gaps between readings, and counts as unobserved. Set `max_gap` to the "
-            "longest gap that may be bridged."
+            f"Over {_TOLERATED_LOSS:.0%} of the span of "
+            f"{labels.name(flagged(np.broadcast_to(lossy, len(labels))))} lies in long gaps "
+            "between readings, and counts as unobserved. Set `max_gap` to the longest gap that "
+            "may be bridged."
         )

@@ -55,6 +55,16 @@ class Sampling(NamedTuple):
         times = self.times.map(lambda part: pad(part, length, np.nan, axis=1))
         return Sampling(times, present, starts, lead, self.spacing, self.span, self.margins)
 
+    def without_holes(self) -> "Sampling":
+        """The first row's times, as one stretch with every reading present."""
+        times = self.times[:1]
+        present = ~jnp.isnan(times.parts[0])
+        lead = jnp.nan_to_num(times - times.map(lambda part: shifted(part, 1, jnp.nan)))
+        starts = present & (jnp.arange(present.shape[1]) == 0)[None]
+        return Sampling(
+            times, present, starts, lead, self.spacing[:1], lead.sum(1), self.margins[:1]
+        )
+
     def distinct(self) -> Bool[Array, "... N"]:
         """Whether a reading is the first at its time."""
         return self.starts | (self.lead > 0)
@@ -149,7 +159,9 @@ def _find_gaps(row: tuple[Precise, Array, Array | None]) -> tuple[Array, ...]:
 
 
 def _medians_of_five(spacings: Float[Array, " N"]) -> Float[Array, " N+6"]:
-    """Entry k is the median of the finite spacings among the five before the k-th, or 0 if none are."""
+    """Entry k is the median of the finite spacings among the five before the k-th, or 0 if none
+    are.
+    """
     padded = jnp.pad(spacings, 5, constant_values=jnp.inf)
     window = [padded[shift : shift + len(spacings) + 6] for shift in range(5)]
     count = sum((x < jnp.inf).astype(jnp.int32) for x in window)

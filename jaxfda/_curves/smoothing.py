@@ -57,11 +57,11 @@ def smooth(
     if bandwidth is None:
         bandwidth = select_bandwidth(curves, kernel=kernel, degree=degree).value
     bandwidth = as_bandwidth(bandwidth, curves)
-    values, sampling, tally = smooth_batch(
+    values, sampling, usage = smooth_batch(
         curves.values, curves.sampling, bandwidth, targets, bounds, method=method
     )
-    check_bandwidth(tally, curves, bandwidth, method, targets)
-    if is_concrete(tally) and len(empty := flagged(np.asarray(tally.fitted) == 0)):
+    check_bandwidth(usage, curves, bandwidth, method, targets)
+    if is_concrete(usage) and len(empty := flagged(np.asarray(usage.fitted) == 0)):
         warn(
             f"The smooth is NaN for {curves.labels.name(empty)}: a fit of degree {degree} needs "
             f"readings at {degree + 1} distinct times"

@@ -1,12 +1,13 @@
 """Read and write long pandas and Polars tables."""
 
+import unicodedata
 from collections.abc import Sequence
 from typing import Any
 
 import narwhals as nw
 import numpy as np
 
-from .._numerics.checks import as_numbers, blanks_as_missing, flagged, is_table, listing
+from .._numerics.checks import as_numbers, blanks_as_missing, flagged, is_table, listing, warn
 from .._numerics.labels import Labels, factorise
 from .readings import pack
 from .times import as_times
@@ -28,9 +29,12 @@ def as_table(frame: Any, name: str, index_names: Sequence[str] = ()) -> nw.DataF
 
 def column(table: nw.DataFrame, name: str) -> np.ndarray:
     """A column as a NumPy array: numbers, UTC datetimes, or objects with blank text as None."""
-    if name not in table.columns:
+    found = (
+        [name] if name in table.columns else [x for x in table.columns if str(x).strip() == name]
+    )
+    if len(found) != 1:
         raise ValueError(f"The table has no column {name!r}. Its columns are {table.columns}.")
-    series = table.get_column(name)
+    series = table.get_column(found[0])
     if isinstance(series.dtype, nw.Datetime) and series.dtype.time_zone:
         series = series.dt.convert_time_zone("UTC").dt.replace_time_zone(None)
     array = series.to_numpy()
@@ -53,12 +57,25 @@ def read_ids(keys: list[np.ndarray], columns: tuple[str, ...]) -> tuple[np.ndarr
         factorise(_whole_if_possible(key), len(key), name)
         for key, name in zip(keys, columns, strict=True)
     ]
+    for (_, ids), name in zip(coded, columns, strict=True):
+        warn_of_lookalikes(ids, name)
     if len(coded) == 1:
         return coded[0]
     joint = np.ravel_multi_index([codes for codes, _ in coded], [len(ids) for _, ids in coded])
     _, first, codes = np.unique(joint, return_index=True, return_inverse=True)
     ids = zip(*(ids[codes[first]].tolist() for codes, ids in coded), strict=True)
     return codes, np.fromiter(ids, object, len(first))
+
+
+def warn_of_lookalikes(labels: Any, name: str) -> None:
+    """Labels that differ only in case, width or a final full stop are more often slips than not."""
+    spellings: dict[str, list[str]] = {}
+    for label in labels:
+        if isinstance(label, str):
+            plain = unicodedata.normalize("NFKC", label).casefold().rstrip(".")
+            spellings.setdefault(plain, []).append(label)
+    if alike := [label for group in spellings.values() if len(group) > 1 for label in group]:
+        warn(f"Column {name!r} has {listing(alike)}, which are kept apart. Merge any that are one.")
 
 
 def _whole_if_possible(ids: np.ndarray) -> np.ndarray:

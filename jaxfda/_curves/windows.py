@@ -6,7 +6,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
-from .._numerics.ordering import at, bisect, positions, running_count
+from .._numerics.ordering import at, bisect, positions, running_count, tally
 from .._numerics.precise import Precise
 from .sampling import Sampling
 
@@ -89,3 +89,18 @@ def locate(
     centre = time(nearest)
     offset, needed, widened = (jnp.where(wanted, x, 0) for x in (where - centre, needed, widened))
     return Windows(wanted, centre, offset, needed, widened, skipped, stretch)
+
+
+def well_filled(sampling: Sampling, reach: Array, least: int) -> Bool[Array, " n"]:
+    """For curves on shared times, whether each reading has `least` distinct times within `reach`.
+
+    They must also be a fair share of the window, or powers taken about a hole would cancel.
+    """
+    times, length = sampling.times[0], sampling.present.shape[1]
+    ends = jnp.stack([-reach, reach])[:, None]
+    low, high = bisect(
+        lambda k: times.map(lambda x: at(x, k)) - times[None] < ends, length, (2, length)
+    )
+    before = jnp.pad(running_count(sampling.distinct()), ((0, 0), (1, 0)))
+    short = at(before, high) - at(before, low) < jnp.maximum(least, (high - low) // 16)
+    return tally(sampling.present & short) == 0

@@ -10,6 +10,7 @@ from jaxtyping import Array, Float
 
 from .._curves.pairing import in_curve_order, is_indexed_by_id, pair_rows
 from .._curves.tables import as_table, column, id_column
+from .._curves.times import as_times
 from .._numerics.arrays import AnyArray, is_concrete, own
 from .._numerics.checks import as_array, as_finite, is_table, listing
 from .._numerics.labels import Labels
@@ -32,7 +33,7 @@ class _Columns:
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False)
 class Design:
-    """Reads covariates as a fit's training covariates were read, measured from the first of those."""
+    """Reads covariates as a fit's own were read, measured from the first of those."""
 
     origin: Precise
     columns: _Columns = dataclasses.field(metadata={"static": True})
@@ -104,7 +105,8 @@ def read_covariates(
         array = array[:, None] if array.ndim == 1 else array
         if array.ndim != 2 or len(array) != len(labels) or array.size == 0:
             raise ValueError(
-                f"`x` must have a row for each of the {len(labels)} curves, but has shape {array.shape}."
+                f"`x` must have a row for each of the {len(labels)} curves, but has shape "
+                f"{array.shape}."
             )
 
     design = Design(Precise.of(array[0]), _Columns(array.shape[1], coding))
@@ -158,12 +160,14 @@ def _as_columns(x: Any, names: tuple[str, ...]) -> nw.DataFrame:
     array = as_array(x, "x")
     if len(names) > 1 or not is_concrete(array):
         raise TypeError(
-            f"This fit codes its covariates, so `x` must be a dataframe with {listing(names, 'column')}."
+            "This fit codes its covariates, so `x` must be a dataframe with "
+            f"{listing(names, 'column')}."
         )
     return nw.from_dict(dict.fromkeys(names, np.asarray(array).reshape(-1)), backend="pandas")
 
 
 def _as_covariates(x: Any) -> AnyArray:
     array = as_array(x, "x")
+    array = as_times(array, "x", None)[0] if array.dtype.kind in "mM" else array
     exact = not is_concrete(array) and np.issubdtype(array.dtype, np.integer)
     return array if exact else as_finite(array, "x")

@@ -135,7 +135,8 @@ def joint_exceedance(
         )
     ):
         warn(
-            f"The joint exceedance is NaN for {first.labels.name(apart)}: the variables share no observed time."
+            f"The joint exceedance is NaN for {first.labels.name(apart)}: the variables share no "
+            "observed time."
         )
     return shares
 
@@ -265,7 +266,9 @@ def _all_above(a: Float[Array, "variables cells"], b: Float[Array, "variables ce
 def _all_softly_above(
     a: Float[Array, "variables cells"], b: Float[Array, "variables cells"]
 ) -> Array:
-    """The mean product of sigmoids, by Gauss–Legendre rules on panels that crowd round each crossing."""
+    """The mean product of sigmoids, by Gauss–Legendre rules on panels that crowd round each
+    crossing.
+    """
     marks = jnp.array([-16.0, -7.0, -2.5, 0.0, 2.5, 7.0, 16.0])[:, None, None]
     cuts = jnp.clip(jnp.nan_to_num((marks - a) / (b - a)), 0, 1).reshape(-1, a.shape[1]).T
     edges = jnp.pad(sort(cuts), ((0, 0), (1, 1)), constant_values=((0, 0), (0, 1)))

@@ -126,7 +126,8 @@ class Exceedance(eqx.Module):
         trailing = zip(weights.shape[::-1], array.shape[::-1], strict=False)
         if weights.ndim > array.ndim or any(a not in (1, b) for a, b in trailing):
             raise ValueError(
-                f"`weights` of shape {weights.shape} do not broadcast against `values` of shape {array.shape}."
+                f"`weights` of shape {weights.shape} do not broadcast against `values` of shape "
+                f"{array.shape}."
             )
         labels = Labels.of(ids, len(array))
         with eagerly((array, weights)):
@@ -140,7 +141,8 @@ class Exceedance(eqx.Module):
             result = Exceedance(law, to_jax(duration), to_jax(duration / weights.sum(1)), labels)
         if len(empty := missing(result.duration)):
             warn(
-                f"The exceedance is NaN for {labels.name(empty)}: no value with any weight is present."
+                f"The exceedance is NaN for {labels.name(empty)}: no value with any weight is "
+                "present."
             )
         return result
 
@@ -150,7 +152,7 @@ class Exceedance(eqx.Module):
         return self.labels.ids
 
     def survival(self, u: Any) -> Float[Array, "n *m"]:
-        """S(u), the share of observed time at or above u. It is exact for the interpolated curve."""
+        """S(u), the share of observed time at or above u, exact for the interpolated curve."""
         return self._ask(_survival, as_thresholds(u, "u"))
 
     def cdf(self, u: Any) -> Float[Array, "n *m"]:
@@ -185,7 +187,7 @@ class Exceedance(eqx.Module):
         return self._ask(_density, as_thresholds(u, "u"), *_as_delta(delta))
 
     def force_of_centrality(self, u: Any, delta: Any = None) -> Float[Array, "n *m"]:
-        """`density` / `survival`: how fast time above u falls away as u rises. NaN where S(u) = 0."""
+        """`density` / `survival`: how fast time above u falls as u rises. NaN where S(u) = 0."""
         return self._ask(_force, as_thresholds(u, "u"), *_as_delta(delta))
 
     def to_frame(self, u: Any, *, backend: str = "pandas") -> Any:
@@ -251,7 +253,9 @@ def midpoints(count: int) -> np.ndarray:
 
 
 def choose_levels(count: int | None, default: int, *batches: Exceedance) -> Float[AnyArray, " m"]:
-    """`count` midpoints if given; else the finest levels that a batch is stored at; else `default` midpoints."""
+    """`count` midpoints if given; else the finest levels that a batch is stored at; else `default`
+    midpoints.
+    """
     stored = [x for x in (stored_levels(batch.law) for batch in batches) if x is not None]
     if count is None and stored:
         return max(stored, key=len)

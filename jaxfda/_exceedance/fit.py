@@ -150,7 +150,7 @@ class FrechetFit(eqx.Module):
 
     @property
     def levels(self) -> Float[Array, " m"]:
-        """The levels at which predictions are exact. Between them, quantiles are joined by lines."""
+        """The levels at which predictions are exact. Between them, quantiles are linear."""
         return to_jax(self.sample.space.levels)
 
     @property
@@ -232,7 +232,8 @@ def collinearity_tolerance() -> float:
 def _check_variation(x: np.ndarray, design: Design) -> None:
     if len(x) <= x.shape[1]:
         raise ValueError(
-            f"A fit on {x.shape[1]} covariate columns needs more curves than that, but has {len(x)}."
+            f"A fit on {x.shape[1]} covariate columns needs more curves than that, but has "
+            f"{len(x)}."
         )
     x = np.array(x.T, np.float64, order="C")
     if constant := [
@@ -241,7 +242,8 @@ def _check_variation(x: np.ndarray, design: Design) -> None:
         if column.min() == column.max()
     ]:
         raise ValueError(
-            f"`x` is constant in {listing(constant, 'column')}, so no effect can be estimated. Drop it."
+            f"`x` is constant in {listing(constant, 'column')}, so no effect can be estimated. "
+            "Drop it."
         )
     if len(x) == 1:
         return
@@ -253,7 +255,8 @@ def _check_variation(x: np.ndarray, design: Design) -> None:
         shares = np.linalg.solve(triangle[:first, :first], triangle[:first, first])
         names = [design.columns.names[k] for k in (*flagged(np.abs(shares) > 1e-3), first)]
         raise ValueError(
-            f"`x` has collinear {listing(names, 'column')}, to working precision. Drop one, or centre them before taking powers."
+            f"`x` has collinear {listing(names, 'column')}, to working precision. Drop one, or "
+            "centre them before taking powers."
         )
 
 

@@ -8,7 +8,7 @@ from typing import Any
 import narwhals as nw
 import numpy as np
 
-from .._curves.tables import column, is_blank
+from .._curves.tables import column, is_blank, warn_of_lookalikes
 from .._curves.times import as_times
 from .._numerics.checks import as_numbers, flagged, listing
 
@@ -17,7 +17,7 @@ _LIKE_A_NUMBER = re.compile(r"[-+−]?[\d.,' ]*\d[\d.,]*([eE][-+]?\d+)?")
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Coding:
-    """What a fit learnt of its table: the columns used, their categories, and formulaic's recipe."""
+    """What a fit learnt of its table: its columns, their categories, and formulaic's recipe."""
 
     categories: dict[str, list[Any] | None]
     """For each column used, its categories, or None if it is numeric."""
@@ -107,8 +107,9 @@ class Coding:
             values = column(table, name)[rows]
             if len(blank := flagged(is_blank(values))):
                 raise ValueError(
-                    f"Column {name!r} of `x` is missing in {listing(np.unique(rows[blank]), 'row')} (counted "
-                    "from 0). Fill it in, or leave those curves out."
+                    f"Column {name!r} of `x` is missing in "
+                    f"{listing(np.unique(rows[blank]), 'row')} (counted from 0). Fill it in, or "
+                    "leave those curves out."
                 )
             if categories is None:
                 columns[name] = (
@@ -119,7 +120,8 @@ class Coding:
                 continue
             if unseen := [x for x in dict.fromkeys(values.tolist()) if x not in categories]:
                 raise ValueError(
-                    f"Column {name!r} of `x` has {listing(unseen)}, but the fit has seen only {listing(categories)}."
+                    f"Column {name!r} of `x` has {listing(unseen)}, but the fit has seen only "
+                    f"{listing(categories)}."
                 )
             columns[name] = pd.Categorical(values, categories)
         return pd.DataFrame(columns)
@@ -143,6 +145,7 @@ def _categories(table: nw.DataFrame, name: str, rows: np.ndarray) -> list[Any] |
         raise ValueError(
             f"Column {name!r} of `x` is constant, so its effect cannot be estimated. Drop it."
         )
+    warn_of_lookalikes(seen, name)
     return sorted(seen, key=str)
 
 
@@ -164,7 +167,7 @@ def _parse(formula: str, columns: list[str]) -> Any:
 
 
 def _required(terms: Any, table: nw.DataFrame) -> list[str]:
-    """The columns that a formula mentions. formulaic itself omits those inside stateful transforms."""
+    """The columns that a formula mentions. formulaic omits those in stateful transforms."""
     factors = [factor for term in terms for factor in term.factors]
     words = {
         x

@@ -101,8 +101,8 @@ def global_frechet(
     """Regress exceedances on covariates, with quantiles linear in them.
 
     The prediction at x averages the curves' quantile functions with weights
-    1 + (Xᵢ − X̄)ᵀ Σ⁻¹ (x − X̄), and projects the result onto non-decreasing functions: eqs. 19 and 20
-    of the exceedance paper, after Petersen and Müller (2019).
+    1 + (Xᵢ − X̄)ᵀ Σ⁻¹ (x − X̄), and projects the result onto non-decreasing functions: eqs. 19 and
+    20 of the exceedance paper, after Petersen and Müller (2019).
 
     Args:
         x: Covariates: `(n,)`, `(n, p)` or a dataframe, whose text and categorical columns are

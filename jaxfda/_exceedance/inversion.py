@@ -34,7 +34,7 @@ def _at_knots(per_segment: Array) -> Array:
 def exact_quantiles(
     knots: Float[Array, " K"], weights: Float[Array, " K"], levels: Float[Array, " m"], linear: bool
 ) -> Float[Array, " m"]:
-    """Between sorted knots the density is constant, and at each it changes by two segments' slopes."""
+    """The density is constant between sorted knots, and changes at each by two slopes."""
     segments = Segments.through(knots, weights, linear)
     low, high = segments.extent()
     used = (weights > 0) | (shifted(weights, -1, 0) > 0) if linear else weights > 0
@@ -74,7 +74,7 @@ def _invert(masses: Array, spread: Array, levels: Array) -> tuple[Array, Array]:
 
 @exact_quantiles.defjvp
 def _exact_tangent(linear: bool, primals: tuple, tangents: tuple) -> tuple[Array, Array]:
-    """A quantile moves as the curve does where it crosses that value, slow crossings counting most."""
+    """A quantile moves as the curve does at that value, slow crossings counting most."""
     knots, weights, _ = primals
     quantiles = exact_quantiles(*primals, linear)
     segments, moved = (
@@ -104,7 +104,8 @@ def _exact_tangent(linear: bool, primals: tuple, tangents: tuple) -> tuple[Array
 def binned_quantiles(
     knots: Float[Array, " K"], weights: Float[Array, " K"], levels: Float[Array, " m"]
 ) -> Array:
-    """Quantiles of a long linear curve without sorting, from the time it spends in each of 512 bins.
+    """Quantiles of a long linear curve without sorting, from the time it spends in each of 512
+    bins.
 
     A curve that crowds into one bin, by resting at a value or because an outlier stretches its
     range, gets `exact_quantiles` instead.

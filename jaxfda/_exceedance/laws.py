@@ -160,7 +160,9 @@ class Table(Law):
 
 
 def level_weights(levels: Float[Array, " m"]) -> Float[Array, " m"]:
-    """The share of [0, 1] nearest each level: the midpoint rule, or the trapezoid rule if the ends are levels."""
+    """The share of [0, 1] nearest each level: the midpoint rule, or the trapezoid rule if the ends
+    are levels.
+    """
     return (shifted(levels, -1, 2 - levels[-1]) - shifted(levels, 1, -levels[0])) / 2
 
 

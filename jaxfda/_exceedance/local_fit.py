@@ -49,7 +49,9 @@ class _LocalLinear(Smoother):
     def weigh(
         self, training: _Training, x: Array, usable: Bool[Array, "*k n"]
     ) -> tuple[Array, Array, Array]:
-        """The weights of eq. 17; whether they give a prediction; and whether every slope was identified."""
+        """The weights of eq. 17; whether they give a prediction; and whether every slope was
+        identified.
+        """
         count = x.shape[1]
         scale = jnp.broadcast_to(1 / self.bandwidth, count)
         distances = [(training.x[:, j] - x[:, j, None]) * scale[j] for j in range(count)]
@@ -134,7 +136,8 @@ def local_frechet(
     count = sample.x.shape[1]
     if count > _MOST_PREDICTORS:
         raise ValueError(
-            f"A local fit takes at most {_MOST_PREDICTORS} columns of `x`, not {count}. Use `global_frechet`."
+            f"A local fit takes at most {_MOST_PREDICTORS} columns of `x`, not {count}. Use "
+            "`global_frechet`."
         )
     tuning = None
     if bandwidth is None:

@@ -6,15 +6,16 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from .._numerics.arrays import compiled, pad, padded_length, to_jax, trim
+from .._numerics.arrays import AnyArray, compiled, pad, padded_length, to_jax, trim
 from .._numerics.checks import as_weights, check_size, missing, warn
 from .._numerics.chunks import BLOCK, in_blocks, map_chunks
 from .._numerics.labels import Labels
 from .._numerics.linear import root, weighted_mean
-from .exceedance import LEVELS, Exceedance, as_exceedance, choose_levels, tabulate
+from .exceedance import LEVELS, Exceedance, as_exceedance, choose_levels, midpoints, tabulate
 from .laws import Table, level_weights
 
 _DISTANCE_LEVELS = 1000
+_FEW_LEVELS = 16
 
 
 def wasserstein(a: Exceedance, b: Exceedance, *, levels: int | None = None) -> Float[Array, " n"]:
@@ -24,7 +25,7 @@ def wasserstein(a: Exceedance, b: Exceedance, *, levels: int | None = None) -> F
         a: n distributions, or one.
         b: n distributions, or one.
         levels: How many levels the integral uses. By default 1,000, or the stored levels of a
-            prediction or of `from_quantiles` input.
+            prediction or of `from_quantiles` input if it has at least 16.
 
     Examples:
         >>> a, b = (fda.exceedance(fda.Curves.from_grid(y)) for y in ([0, 1, 2], [5, 4, 3]))
@@ -37,7 +38,7 @@ def wasserstein(a: Exceedance, b: Exceedance, *, levels: int | None = None) -> F
             f"`a` and `b` must be equally long, or one must hold a single distribution, but they "
             f"hold {len(a)} and {len(b)}. For all pairs use `pairwise_wasserstein`."
         )
-    grid = choose_levels(levels, _DISTANCE_LEVELS, a, b)
+    grid = distance_levels(levels, a, b)
     return map_chunks(
         _row_by_row, (tabulate(a, grid), tabulate(b, grid)), to_jax(grid), cost=len(grid)
     )
@@ -46,11 +47,11 @@ def wasserstein(a: Exceedance, b: Exceedance, *, levels: int | None = None) -> F
 def pairwise_wasserstein(
     a: Exceedance, b: Exceedance | None = None, *, levels: int | None = None
 ) -> Float[Array, "n k"]:
-    """`wasserstein` between every distribution in `a` and every one in `b`, which defaults to `a`."""
+    """`wasserstein` between every distribution in `a` and every one in `b`, by default `a`."""
     a = as_exceedance(a, "a")
     b = a if b is None else as_exceedance(b, "b")
     check_size((len(a), len(b)), "The distance matrix", "Compare a part of the curves at a time.")
-    grid = choose_levels(levels, _DISTANCE_LEVELS, a, b)
+    grid = distance_levels(levels, a, b)
     rows = tabulate(a, grid)
     columns = rows if b is a else tabulate(b, grid)
     columns = pad(columns, padded_length(columns, 0))
@@ -80,6 +81,12 @@ def frechet_mean(a: Exceedance, weights: Any = None, *, levels: int | None = Non
     rows = (pad(x, padded_length(table, 0), 0) for x in (table, a.duration, a.coverage, weights))
     quantiles, duration, coverage = _mean(*rows)
     return Exceedance(Table(quantiles, to_jax(grid[None])), duration, coverage, Labels.of(None, 1))
+
+
+def distance_levels(count: int | None, *batches: Exceedance) -> Float[AnyArray, " m"]:
+    """The levels for the integral. A handful would misjudge the lines between them."""
+    levels = choose_levels(count, _DISTANCE_LEVELS, *batches)
+    return midpoints(_DISTANCE_LEVELS) if count is None and len(levels) < _FEW_LEVELS else levels
 
 
 def warn_of_missing(batch: Exceedance, result: str) -> None:

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-from tqdm.auto import tqdm
+from tqdm import tqdm
 
 from .._curves.curves import Curves
 from .._numerics.checks import as_count, as_finite, as_scalar, as_share, without_infinity
@@ -70,7 +70,8 @@ class Backtest:
     rows: Lagged
 
     def __repr__(self) -> str:
-        return f"Backtest({len(self.days)} days, mean loss {self.loss.mean():.4g}, violation rate {self.violation_rate.mean():.1%})"
+        loss, rate = self.loss.mean(), self.violation_rate.mean()
+        return f"Backtest({len(self.days)} days, mean loss {loss:.4g}, violation rate {rate:.1%})"
 
 
 Forecaster = Callable[[Lagged, Lagged, float], Any]
@@ -106,12 +107,13 @@ def lagged_curves(
         or predictor.shape[1] < window + horizon
     ):
         raise ValueError(
-            f"`predictor` and `response` must share a shape (sites, days) with at least {window + horizon} "
-            f"days, but have shapes {predictor.shape} and {response.shape}."
+            "`predictor` and `response` must share a shape (sites, days) with at least "
+            f"{window + horizon} days, but have shapes {predictor.shape} and {response.shape}."
         )
     if sites is not None and len(sites := np.asarray(as_finite(sites, "sites"))) != len(response):
         raise ValueError(
-            f"`sites` must have a row for each of the panel's {len(response)} rows, but has {len(sites)}."
+            f"`sites` must have a row for each of the panel's {len(response)} rows, but has "
+            f"{len(sites)}."
         )
     first = window + horizon - 1
     windows = np.lib.stride_tricks.sliding_window_view(predictor[:, :-horizon], window, axis=1)
@@ -176,11 +178,14 @@ def regression_forecaster(
 
 
 def persistence_forecaster(past: Lagged, today: Lagged, level: float) -> Any:
-    """A baseline for `backtest` with no curves: the latest response times an expectile of past growth."""
+    """A baseline for `backtest` with no curves: the latest response times an expectile of past
+    growth.
+    """
     grew = past.previous > 0
     if not grew.any() or (past.y < 0).any():
         raise ValueError(
-            "Growth needs a response that is never negative and sometimes positive, such as a count."
+            "Growth needs a response that is never negative and sometimes positive, such as a "
+            "count."
         )
     return today.previous * float(expectile(past.y[grew] / past.previous[grew], level))
 
@@ -204,11 +209,12 @@ def backtest(
             `today`. By default `regression_forecaster()`.
         level: The level to forecast, and at which to score.
         days: How many days to forecast.
-        progress: Whether to show a progress bar; by default only in a terminal or notebook.
+        progress: Whether to show a progress bar; by default only in a terminal.
 
     Examples:
         >>> doubling = [2.0 ** np.arange(8)]
-        >>> fda.backtest(fda.lagged_curves(doubling, doubling, 2), fda.persistence_forecaster, days=3)
+        >>> data = fda.lagged_curves(doubling, doubling, window=2)
+        >>> fda.backtest(data, fda.persistence_forecaster, days=3)
         Backtest(3 days, mean loss 0, violation rate 0.0%)
     """
     if not isinstance(data, Lagged):

@@ -13,6 +13,7 @@ from .._curves.alignment import align
 from .._curves.curves import Curves, as_curves
 from .._curves.pairing import in_curve_order
 from .._numerics.arrays import (
+    AnyArray,
     bucket,
     compiled,
     everywhere,
@@ -51,7 +52,8 @@ class ExpectileFit(eqx.Module):
     Attributes:
         level: The level or levels predicted.
         selection: For a cross-validated k, the `candidates` and their `errors`; otherwise None.
-        trends: With `sites`, the `SpatialTrend` of the `curves` and of the `response`; otherwise None.
+        trends: With `sites`, the `SpatialTrend` of the `curves` and of the `response`; otherwise
+            None.
     """
 
     level: Float[Array, "*m"]
@@ -77,8 +79,9 @@ class ExpectileFit(eqx.Module):
         predictions, converged = self._solve(curves, sites)
         if len(empty := missing(predictions)):
             warn(
-                f"The prediction is NaN for {curves.labels.name(empty)}: no training curve or site is within "
-                "the bandwidth, or the readings cover under half of the training curves' times."
+                f"The prediction is NaN for {curves.labels.name(empty)}: no training curve or site "
+                "is within the bandwidth, or the readings cover under half of the training "
+                "curves' times."
             )
         if is_concrete(converged) and len(
             stuck := np.setdiff1d(
@@ -86,7 +89,8 @@ class ExpectileFit(eqx.Module):
             )
         ):
             warn(
-                f"The solver had not converged for {curves.labels.name(stuck)}. Try the default `optimizer`."
+                f"The solver had not converged for {curves.labels.name(stuck)}. Try the default "
+                "`optimizer`."
             )
         return predictions
 
@@ -128,7 +132,9 @@ class ExpectileFit(eqx.Module):
         return self.training.weights
 
     def reweighted(self, weights: Float[Array, " n"]) -> Self:
-        """The same model, with its tuning and its metric's basis kept, fitted under other `weights`."""
+        """The same model, with its tuning and its metric's basis kept, fitted under other
+        `weights`.
+        """
         training, trends = self.training._replace(weights=weights), self.trends
         if trends is not None:
             trends = Trends(*(trend.reweighted(weights) for trend in trends))
@@ -164,7 +170,8 @@ class ExpectileFit(eqx.Module):
         )
         if curves.time_unit and self.time_unit and curves.time_unit != self.time_unit:
             raise ValueError(
-                f"`curves` are timed in {curves.time_unit}, but the training curves in {self.time_unit}."
+                f"`curves` are timed in {curves.time_unit}, but the training curves in "
+                f"{self.time_unit}."
             )
         if (sites is None) != (self.trends is None):
             raise ValueError(
@@ -180,7 +187,8 @@ class ExpectileFit(eqx.Module):
             )
             if len(sites) != len(curves):
                 raise ValueError(
-                    f"`sites` must have a row for each of the {len(curves)} curves, but has {len(sites)}."
+                    f"`sites` must have a row for each of the {len(curves)} curves, but has "
+                    f"{len(sites)}."
                 )
             shifts = tuple(trend.at(Precise.of(sites)) for trend in self.trends)
         rows = align(curves.values, curves.sampling, self.grid), shifts
@@ -238,7 +246,7 @@ def _with_room(
 
 
 @compiled
-def _mean_error(errors: Array, weights: Array, scored: Array) -> Array:
+def _mean_error(errors: Array, weights: Array, scored: AnyArray) -> Array:
     return weighted_mean(errors, weights[scored])
 
 

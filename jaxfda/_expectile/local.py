@@ -73,7 +73,9 @@ def held_out_errors(
     recipe: Recipe,
     capacity: int,
 ) -> tuple[Float[Array, " c"], Bool[Array, ""]]:
-    """A curve's squared error at level 0.5, predicted without its group, for every candidate at once."""
+    """A curve's squared error at level 0.5, predicted without its group, for every candidate at
+    once.
+    """
     usable = (training.weights > 0) & (training.groups != training.groups[row])
     largest = 0 if reach.neighbours is None else reach.neighbours.max()
     near = neighbourhood(geometry, training, training.points.take(row), usable, largest, capacity)

@@ -49,7 +49,8 @@ def expectile(y: Any, level: Any, *, weights: Any = None) -> Float[Array, "*leve
         >>> print(fda.expectile([0.0, 10.0], [0.5, 0.9]))
         [5. 9.]
     """
-    y = without_infinity(y, "y")
+    y = as_numbers(y, "y")
+    y = without_infinity(y, "y") if is_concrete(y) else jnp.where(jnp.isinf(y).any(), jnp.nan, y)
     if y.ndim != 1 or y.size == 0:
         raise ValueError(
             f"`y` must have shape (n,), not {y.shape}. For many samples use `jax.vmap`."

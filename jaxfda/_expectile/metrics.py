@@ -1,4 +1,6 @@
-"""Distances between curves. Each built-in one is Euclidean in coordinates that are linear in the curve."""
+"""Distances between curves. Each built-in one is Euclidean in coordinates that are linear in the
+curve.
+"""
 
 import abc
 from typing import Any, NamedTuple
@@ -120,7 +122,8 @@ class DerivativeMetric(Metric):
     def prepare(self, times: AnyArray) -> Any:
         if len(times) < self.order + 3:
             raise ValueError(
-                f"A derivative of order {self.order} needs curves of at least {self.order + 3} readings."
+                f"A derivative of order {self.order} needs curves of at least {self.order + 3} "
+                "readings."
             )
         return derivative_basis(
             times, self.order, max(min(self.knots, 2 * len(times) // 3 - self.order - 3), 0)
@@ -136,7 +139,8 @@ class DerivativeMetric(Metric):
             jnp.sum((centred - _apply(amplitudes, modes.T)) ** 2), len(modes) - modes.shape[1]
         )
         variance = jnp.sum(amplitudes**2, 0)
-        # A mode of pure noise exceeds its expected variance by four standard errors too rarely to matter.
+        # A mode of pure noise exceeds its expected variance by four standard errors too rarely to
+        # matter.
         signal = variance > noise * (1 + 4 * jnp.sqrt(2 / jnp.maximum(used.sum() - 1, 1)))
         transform = modes * roughness * jnp.where(signal, 1 - ratio(noise, variance), 0)
         return transform, _axes(transform, centred, axes)

@@ -75,7 +75,9 @@ def neighbourhood(
     count: Array | int,
     capacity: int,
 ) -> Neighbourhood:
-    """At least the `count` nearest usable curves, in `capacity` slots; every curve if that many fit."""
+    """At least the `count` nearest usable curves, in `capacity` slots; every curve if that many
+    fit.
+    """
     squared = jnp.where(usable, geometry.squared_distances(training.points, query), jnp.inf)
     points, y, weights, whole = training.points, training.y, training.weights, jnp.array(True)
     if capacity < len(y):

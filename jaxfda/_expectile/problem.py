@@ -11,7 +11,8 @@ from .._numerics.ordering import first
 
 
 class Problem(NamedTuple):
-    """Weights sum to 1, the regressors are orthonormal under them, and the response has unit spread.
+    """Weights sum to 1, the regressors are orthonormal under them, and the response has unit
+    spread.
 
     So no solver, and no user's learning rate, depends on the data's units. The first regressor is
     the constant. One that the data cannot identify is all zero.
@@ -32,7 +33,9 @@ class Problem(NamedTuple):
         weights: Float[Array, " k"],
         resolution: Float[Array, " q"],
     ) -> "Problem":
-        """The regression of y on `offsets` from the query. Variation below `resolution` is rounding."""
+        """The regression of y on `offsets` from the query. Variation below `resolution` is
+        rounding.
+        """
         weights = weights * ratio(1, weights.sum())
         basis, query = [jnp.ones_like(weights)], [jnp.ones(())]
         for column, least in zip(offsets, resolution**2, strict=True):  # Gram–Schmidt.

@@ -153,7 +153,8 @@ def _regress(solver: Callable, curves: Curves, y: Any, level: Any, **options: An
         sites = as_sites(in_curve_order(options["sites"], curves.labels, "sites"), space)
         if len(sites) != len(curves):
             raise ValueError(
-                f"`sites` must have a row for each of the {len(curves)} curves, but has {len(sites)}."
+                f"`sites` must have a row for each of the {len(curves)} curves, but has "
+                f"{len(sites)}."
             )
         pairs = zip((values, y), options["site_bandwidths"], strict=True)
         trends = Trends(*(fit_trend(sites, x, weights, bandwidth, space) for x, bandwidth in pairs))
@@ -175,7 +176,8 @@ def _regress(solver: Callable, curves: Curves, y: Any, level: Any, **options: An
     if reach is None:
         if is_concrete(weights) and len(np.unique(np.asarray(groups)[np.asarray(weights) > 0])) < 2:
             raise ValueError(
-                "Cross-validation needs at least two curves, or `groups`. Give `neighbours` instead."
+                "Cross-validation needs at least two curves, or `groups`. Give `neighbours` "
+                "instead."
             )
         tried = Reach(to_jax(np.array(candidates)), None)
         fixed = (
@@ -259,7 +261,8 @@ def _as_geometry(metric: Any, locating: Any) -> tuple[Metric, Geometry]:
     def as_tree(function: Any, name: str) -> Any:
         if function is not None and (isinstance(function, type) or not callable(function)):
             raise TypeError(
-                f"`{name}` must be a function of two curves' values{', or a metric such as `PCAMetric()`' * (name == 'metric')}."
+                f"`{name}` must be a function of two curves' "
+                f"values{', or a metric such as `PCAMetric()`' * (name == 'metric')}."
             )
         return (
             function
@@ -290,6 +293,7 @@ def _as_reach(
     ]
     if not given or max(given) > count:
         raise ValueError(
-            f"`neighbours` must be at most the number of usable training curves, {count}, but is {neighbours}."
+            f"`neighbours` must be at most the number of usable training curves, {count}, but is "
+            f"{neighbours}."
         )
     return (None if np.ndim(neighbours) else Reach(to_jax(np.array(given[0])), None)), given

@@ -96,7 +96,9 @@ def fit_quantile(
 def _approach(
     problem: Problem, level: Array, start: Array, optimizer: optax.GradientTransformation
 ) -> Array:
-    """Where a user's optimiser gets to. It cannot land on a vertex, so the walk finishes from there."""
+    """Where a user's optimiser gets to. It cannot land on a vertex, so the walk finishes from
+    there.
+    """
 
     def loss(coefficients: Array) -> Array:
         residuals = problem.residuals(coefficients)

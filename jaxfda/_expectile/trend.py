@@ -92,19 +92,24 @@ class SpatialTrend(eqx.Module):
     space: Space = eqx.field(static=True)
 
     def predict(self, sites: Any) -> Float[Array, "k *m"]:
-        """The trend at each site, `(k, d)`. It is NaN, with a warning, where no site has any weight."""
+        """The trend at each site, `(k, d)`. It is NaN, with a warning, where no site has any
+        weight.
+        """
         count = self.totals.sites.shape[1]
         array = as_sites(sites, self.space, count)
         trend = self.at(Precise.of(array))
         if len(rows := missing(trend)):
             warn(
-                f"The trend is NaN at {listing(rows, 'row')} of `sites`: no training site is within the bandwidth."
+                f"The trend is NaN at {listing(rows, 'row')} of `sites`: no training site is "
+                "within the bandwidth."
             )
         return trend
 
     @property
     def cv_error(self) -> Float[Array, ""]:
-        """The mean squared error of predicting each row from the others, differentiable in the bandwidth."""
+        """The mean squared error of predicting each row from the others, differentiable in the
+        bandwidth.
+        """
         return _cv_error(self.rows, self.totals, self.bandwidth, space=self.space)
 
     def at(self, sites: Precise) -> Array:
@@ -164,7 +169,8 @@ def spatial_trend(
     values = without_infinity(values, "values")
     if values.ndim not in (1, 2) or len(values) != len(sites):
         raise ValueError(
-            f"`values` must have a row for each of the {len(sites)} sites, but has shape {values.shape}."
+            f"`values` must have a row for each of the {len(sites)} sites, but has shape "
+            f"{values.shape}."
         )
     if len(missing(values)) == len(values):
         raise ValueError("Every row of `values` has a NaN, so there is no trend.")

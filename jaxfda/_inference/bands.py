@@ -169,7 +169,9 @@ def _summarise(
 
 
 def _student(z: Array, degrees: Array) -> Float[Array, "..."]:
-    """The quantile of Student's t with the same tail as the normal's z (Abramowitz and Stegun 26.7.5)."""
+    """The quantile of Student's t with the same tail as the normal's z (Abramowitz and Stegun
+    26.7.5).
+    """
     terms = (
         (z**3 + z) / 4,
         (5 * z**5 + 16 * z**3 + 3 * z) / 96,
@@ -183,9 +185,9 @@ def doubt_of_few_groups(fit: FrechetFit | ExpectileFit) -> str | None:
     """Why large-sample inference on this fit is unsafe, if it is."""
     count = len(np.unique(np.asarray(fit.groups)[np.asarray(fit.weights) > 0]))
     if count < _FEW_GROUPS:
-        return f"there are too few independent curves or groups ({count}, where about {_FEW_GROUPS} are needed)"
+        return f"there are too few independent curves or groups ({count}, under {_FEW_GROUPS})"
     if isinstance(fit, GlobalFrechetFit) and np.asarray(fit.leverage()).max() > _HIGH_LEVERAGE:
-        return "too few groups decide part of the fit, as in a rare category or at an outlying covariate"
+        return "too few groups decide part of the fit, as in a rare category or at an outlying x"
     return None
 
 
@@ -194,10 +196,11 @@ def _warn_of_doubts(
 ) -> None:
     if failed:
         warn(
-            f"{failed} of {replicates} replicates gave NaN. They count as outside the band, which widens it."
+            f"{failed} of {replicates} replicates gave NaN. They count as outside the band, which "
+            "widens it."
         )
     doubt = doubt_of_few_groups(fit)
     if doubt is None and degrees < _FEW_DEGREES:
-        doubt = f"most of its entries rest on too few curves or groups (about {degrees:.0f} degrees of freedom)"
+        doubt = f"most entries rest on too few curves or groups ({degrees:.0f} degrees of freedom)"
     if doubt:
         warn(f"The band's coverage may fall short: {doubt}.")

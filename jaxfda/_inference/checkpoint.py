@@ -1,4 +1,6 @@
-"""The file in which `monte_carlo` keeps finished replicates. `docs/monte-carlo.md` gives its format."""
+"""The file in which `monte_carlo` keeps finished replicates. `docs/monte-carlo.md` gives its
+format.
+"""
 
 import json
 import os
@@ -67,8 +69,8 @@ class Checkpoint:
             )
         if header["program"] != self.header["program"]:
             warn(
-                f"`checkpoint` {self.path} was made by different code, data, hardware or library versions. "
-                "Its replicates are kept; delete it if `fn` now computes something else."
+                f"`checkpoint` {self.path} was made by different code, data, hardware or library "
+                "versions. Its replicates are kept; delete it if `fn` now computes something else."
             )
         self.stored = len(arrays[0])
         return arrays
@@ -96,4 +98,4 @@ class Checkpoint:
         )
 
     def _refusal(self, reason: str) -> str:
-        return f"`checkpoint` {self.path} {reason}. It was left as it is; choose another path, or delete it."
+        return f"`checkpoint` {self.path} {reason}. It is untouched; delete it or use another path."

@@ -8,17 +8,10 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from .._exceedance.covariates import companion, paired
-from .._exceedance.exceedance import (
-    LEVELS,
-    Exceedance,
-    as_exceedance,
-    as_thresholds,
-    choose_levels,
-    tabulate,
-)
+from .._exceedance.exceedance import Exceedance, as_exceedance, as_thresholds, tabulate
 from .._exceedance.fit import FrechetFit
 from .._exceedance.laws import level_weights
-from .._exceedance.wasserstein import warn_of_missing, wasserstein
+from .._exceedance.wasserstein import distance_levels, warn_of_missing, wasserstein
 from .._numerics.arrays import compiled, is_concrete, pad, padded_length, to_jax
 from .._numerics.checks import as_numbers, as_scalar, as_share, check_size, require, warn
 from .._numerics.chunks import BLOCK, in_blocks, map_rows
@@ -72,7 +65,8 @@ def conformal_radius(
     if is_concrete(radius) and np.isinf(np.asarray(radius)):
         needed = np.ceil(float(confidence) / (1 - float(confidence)) - 1e-4)
         warn(
-            f"The radius is infinite: this `confidence` needs at least {needed:.0f} held-out curves or groups that the fit can predict."
+            f"The radius is infinite: this `confidence` needs at least {needed:.0f} held-out "
+            "curves or groups that the fit can predict."
         )
     return radius
 
@@ -100,7 +94,7 @@ def conformal_band(
     check_size(
         (len(batch), *thresholds.shape), "The band", "Ask about fewer curves or thresholds at once."
     )
-    levels = choose_levels(None, LEVELS, batch)
+    levels = distance_levels(None, batch)
     return map_rows(
         _extremes,
         tabulate(batch, levels),
@@ -126,7 +120,8 @@ def _radius(
         shares = present * jnp.sum(sizes > 0) / sizes.sum()
     else:
         shares = ratio(present, jax.ops.segment_sum(present, groups, len(groups))[groups])
-    # A curve that the fit cannot predict is covered by no radius. Nor is the new group, which counts as one more.
+    # A curve that the fit cannot predict is covered by no radius. Nor is the new group, which
+    # counts as one more.
     distances = jnp.where(jnp.isnan(distances), jnp.inf, distances)
     order = jnp.argsort(distances)
     needed = confidence * (shares.sum() + 1)

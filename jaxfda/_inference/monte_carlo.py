@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.experimental import multihost_utils
 from jaxtyping import Array, PyTree
-from tqdm.auto import tqdm
+from tqdm import tqdm
 
 from .._numerics.arrays import adopt, devices, host_buffer, is_concrete
 from .._numerics.checks import as_count, check_size
@@ -40,18 +40,21 @@ def monte_carlo(
         key: A JAX random key.
         replicates: How many to run.
         batch_size: How many each device runs at once. By default, as many as suit its memory.
-        progress: Whether to show a progress bar; by default only in a terminal or notebook, once
+        progress: Whether to show a progress bar; by default only in a terminal, once
             the run has taken a second.
         checkpoint: A file in which to keep finished replicates. Running again resumes from it,
             and may ask for more. A file from another key or result shape is refused.
 
     Examples:
-        >>> means = fda.monte_carlo(lambda key: jax.random.normal(key, (100,)).mean(), jax.random.key(0), 5000)
+        >>> def mean(key):
+        ...     return jax.random.normal(key, (100,)).mean()
+        >>> means = fda.monte_carlo(mean, jax.random.key(0), 5000)
         >>> means.shape, round(float(means.std()), 2)
         ((5000,), 0.1)
     """
     replicates = as_count(replicates, "replicates", 1, 2**31)
-    # A new function each time, or JAX would reuse its trace and miss a global that a loop has changed.
+    # A new function each time, or JAX would reuse its trace and miss a global that a loop has
+    # changed.
     return replicate(
         lambda key, _: fn(key), as_key(key), replicates, batch_size, progress, checkpoint
     )
@@ -80,7 +83,8 @@ def replicate(
             return program.assemble(_run(program, key, replicates, size, progress, checkpoint))
     if progress or checkpoint is not None:
         raise TypeError(
-            "`progress` and `checkpoint` need `monte_carlo` to run outside `jit`, `vmap` and `grad`."
+            "`progress` and `checkpoint` need `monte_carlo` to run outside `jit`, `vmap` and "
+            "`grad`."
         )
     batch = jax.vmap(lambda index: program.replicate(program.constants, key, index))
     return program.assemble(in_blocks(batch, jnp.arange(replicates, dtype=jnp.uint32), size))

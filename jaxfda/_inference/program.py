@@ -72,7 +72,8 @@ class Program(NamedTuple):
         return digest.hexdigest()
 
     def compile(self, key: Array, size: int) -> tuple[Callable[[int, int], list[np.ndarray]], int]:
-        """A function of `(first, last)` that runs `size` replicates on each device, from `first` on.
+        """A function of `(first, last)` that runs `size` replicates on each device, from `first`
+        on.
 
         Slots past `last` repeat it, so a remainder needs no compilation of its own. Also gives how
         many calls should run at once.

@@ -77,7 +77,9 @@ def frechet_test(
 def _scores(
     sample: Sample, *, tested: tuple[int, ...]
 ) -> tuple[Array, Float[Array, "groups k"], Array]:
-    """The statistic; each group's share of the vector whose squared length it is; and its rounding error."""
+    """The statistic; each group's share of the vector whose squared length it is; and its rounding
+    error.
+    """
     weights = sample.weights / sample.weights.sum() * jnp.sum(sample.weights > 0)
     kept = [k for k in range(sample.x.shape[1]) if k not in tested]
     x = sample.x[:, jnp.array([*kept, *tested])]
@@ -91,7 +93,8 @@ def _scores(
         return jax.ops.segment_sum(terms, sample.groups, len(x))
 
     scores = by_group((extra[:, :, None] * residuals[:, None]).reshape(len(x), -1))
-    # Fitting the null model shrinks a group's residuals by its leverage, averaged over the tested directions.
+    # Fitting the null model shrinks a group's residuals by its leverage, averaged over the tested
+    # directions.
     overlap = by_group(
         extra[:, :, None] * jnp.column_stack([root(weights / weights.sum()), reduced])[:, None]
     )

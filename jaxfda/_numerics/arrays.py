@@ -93,7 +93,9 @@ def to_jax(array: AnyArray) -> Array:
 
 
 def own(array: AnyArray) -> AnyArray:
-    """`to_jax` for arrays that users never see: NumPy input stays NumPy, which `jit` takes more cheaply."""
+    """`to_jax` for arrays that users never see: NumPy input stays NumPy, which `jit` takes more
+    cheaply.
+    """
     if not isinstance(array, jax.Array):
         array = np.asarray(array)
     is_float = array.dtype.kind == "f" or jnp.issubdtype(array.dtype, jnp.floating)
@@ -116,7 +118,9 @@ def own(array: AnyArray) -> AnyArray:
 
 
 def extremes(array: np.ndarray) -> tuple[Any, Any]:
-    """The least and greatest entry, or NaN if there is one; reading each slab only once from memory."""
+    """The least and greatest entry, or NaN if there is one; reading each slab only once from
+    memory.
+    """
     found = []
     on_threads(lambda rows: found.append((array[rows].min(), array[rows].max())), _slabs(array))
     return np.min(found), np.max(found)
@@ -152,7 +156,7 @@ def compiled(function: Function) -> Function:
 
 
 def staged(function: Function) -> Function:
-    """For functions that only direct compiled pieces: run as Python if concrete, else as one `jit`."""
+    """For functions that only direct compiled pieces: Python if concrete, else one `jit`."""
     jitted = _jit(function)
 
     @functools.wraps(function)
@@ -175,7 +179,7 @@ def everywhere(condition: AnyArray) -> AnyArray:
 def shortcut(
     applies: AnyArray, quick: Callable[[], Tree], general: Callable[[], Tree], rows: int
 ) -> Tree:
-    """`quick()` if it applies, else `general()`. Either may return one row to stand for all `rows`."""
+    """`quick()` if it applies, else `general()`. Either may give one row for all `rows`."""
     if is_concrete(applies):
         return quick() if applies else general()
 
@@ -215,7 +219,7 @@ def take_rows(tree: Tree, index: Any, count: int | None = None) -> Tree:
 
 
 def bucket(size: int) -> int:
-    """Round up to one of four sizes in each doubling, so that similar inputs share a compilation."""
+    """Round up to one of four sizes in each doubling, so similar inputs share a compilation."""
     step = max(16, 2 ** max(size.bit_length() - 3, 0))
     return -(-size // step) * step
 

@@ -6,6 +6,7 @@ Concrete input that is wrong raises. Traced input cannot, so it becomes NaN inst
 import inspect
 import math
 import numbers
+import unicodedata
 import warnings
 from collections.abc import Callable, Iterable
 from pathlib import Path
@@ -84,10 +85,13 @@ def as_numbers(value: Any, name: str) -> AnyArray:
 
 
 def blanks_as_missing(entries: np.ndarray) -> Any:
-    """A pandas series of objects, with text stripped and empty text missing."""
+    """A pandas series of objects, with text tidied and empty text missing."""
     import pandas as pd
 
-    tidy = [(x.strip() or None) if isinstance(x, str) else x for x in entries.tolist()]
+    tidy = [
+        (unicodedata.normalize("NFC", x.strip()) or None) if isinstance(x, str) else x
+        for x in entries.tolist()
+    ]
     return pd.Series(tidy, dtype=object)
 
 
@@ -199,8 +203,8 @@ def check_size(shape: tuple[int, ...], what: str, remedy: str) -> None:
     if size > LARGEST_RESULT:
         gibibytes = size * float_type().itemsize / 2**30
         raise ValueError(
-            f"{what} would hold {' × '.join(f'{n:,}' for n in shape)} numbers ({gibibytes:,.1f} GiB), "
-            f"over the limit of {LARGEST_RESULT:,}. {remedy}"
+            f"{what} would hold {' × '.join(f'{n:,}' for n in shape)} numbers ({gibibytes:,.1f} "
+            f"GiB), over the limit of {LARGEST_RESULT:,}. {remedy}"
         )
 
 

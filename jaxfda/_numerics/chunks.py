@@ -174,7 +174,7 @@ def _across_devices(task: _Task, size: int, mesh: Mesh, rows: PyTree, shared: tu
 
 
 def in_blocks(function: Callable[[Array], PyTree], items: Array, size: int = BLOCK) -> PyTree:
-    """Inside a traced function, handle items such as thresholds a few at a time, to bound memory."""
+    """While tracing, handle thresholds or the like a few at a time, to bound memory."""
     count = len(items)
     if count <= size:
         return function(items)

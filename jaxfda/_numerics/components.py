@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from .arrays import epsilon
+from .arrays import epsilon, on_cpu
 from .linear import contract, ratio, root
 
 _MOST_REFINED = 256
@@ -15,14 +15,15 @@ _MOST_REFINED = 256
 def _decompose(data: Array) -> tuple[Array, Array]:
     """Eigenvalues of dataᵀdata, largest first, and their eigenvectors in columns."""
     rows, columns = data.shape
-    if rows <= columns:
+    if rows <= columns or (columns <= _MOST_REFINED and not on_cpu()):
         _, singular, vectors = jnp.linalg.svd(data, full_matrices=False)
         return singular**2, vectors.T
     values, vectors = jnp.linalg.eigh(contract("ni,nj->ij", data, data))
     if columns > _MOST_REFINED:
         return values[::-1], vectors[:, ::-1]
-    # Squaring lost the small axes. Turned onto these axes and scaled, the data are well conditioned,
-    # so squaring again loses nothing: the accuracy of an SVD, for a fraction of its time.
+    # Squaring lost the small axes. Turned onto these axes and scaled, the data are well
+    # conditioned, so squaring again loses nothing: the accuracy of an SVD, for a fraction of its
+    # time.
     turned = contract("ni,ij->nj", data, vectors)
     gram = contract("ni,nj->ij", turned, turned)
     lengths = jnp.sqrt(jnp.diagonal(gram))

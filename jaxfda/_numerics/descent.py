@@ -48,8 +48,8 @@ def descend(
 ) -> Descent:
     """Run `optimizer` until `finished(step, gradient, extras)`.
 
-    `evaluate` gives the loss, its gradient and `extras`, which the optimiser is passed. It is called in
-    one place only, because it is most of what gets compiled.
+    `evaluate` gives the loss, its gradient and `extras`, which the optimiser is passed. It is
+    called in one place only, because it is most of what gets compiled.
     """
     optimizer = optax.with_extra_args_support(optimizer)
 

@@ -1,8 +1,8 @@
 """Reverse-mode derivatives for loops whose length depends on the data.
 
 A smoother visits only the readings inside each window, so with a traced bandwidth its trip count is
-dynamic, and JAX cannot transpose it. Two facts fill that in: the smoother is linear in the readings,
-and the bandwidth is one number, whose derivative forward mode gives in one pass.
+dynamic, and JAX cannot transpose it. Two facts fill that in: the smoother is linear in the
+readings, and the bandwidth is one number, whose derivative forward mode gives in one pass.
 """
 
 from collections.abc import Callable
@@ -16,7 +16,7 @@ from jaxtyping import Array, PyTree
 
 
 def dynamic_sum(term: Callable[[Array], PyTree], count: Array) -> PyTree:
-    """Σ term(k) for k below `count`. Terms must be zero from `count` on, since `vmap` may add some."""
+    """Σ term(k) for k below `count`. Later terms must be zero, since `vmap` may add some."""
     zeros = jax.tree.map(jnp.zeros_like, jax.eval_shape(term, jnp.int32(0)))
 
     def add(step: Array, total: PyTree) -> PyTree:
@@ -58,7 +58,7 @@ def transposable_sum(term: Callable[[Array, Array], Array], count: Array, data: 
 
 
 def differentiable(function: Callable[..., PyTree]) -> Callable[[Array, Array, PyTree], PyTree]:
-    """Give `function(scalar, data, constants, transposable)`, linear in `data`, every derivative."""
+    """Give `function(scalar, data, constants, transposable)`, linear in `data`, derivatives."""
 
     def with_slope(scalar: Array, *rest: Any) -> PyTree:
         return jax.jvp(lambda s: function(s, *rest), (scalar,), (jnp.ones_like(scalar),))

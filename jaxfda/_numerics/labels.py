@@ -16,7 +16,8 @@ class Labels:
 
     ids: np.ndarray
     columns: tuple[str, ...] = ()
-    """The id columns of the table that the items came from, by which other tables pair with them."""
+    """The id columns of the table that the items came from, by which other tables pair with them.
+    """
 
     def __post_init__(self) -> None:
         self.ids.flags.writeable = False
@@ -29,8 +30,9 @@ class Labels:
         codes = _codes(ids, "ids")
         if len(repeated := np.flatnonzero(np.bincount(codes)[codes] > 1)):
             raise ValueError(
-                f"`ids` must be unique, but repeats {listing(dict.fromkeys(ids[repeated].tolist()))}. "
-                "Give repeated records their own ids, and pass what they share as `groups`."
+                "`ids` must be unique, but repeats "
+                f"{listing(dict.fromkeys(ids[repeated].tolist()))}. Give repeated records their "
+                "own ids, and pass what they share as `groups`."
             )
         return Labels(ids)
 

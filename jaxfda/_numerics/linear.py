@@ -91,6 +91,6 @@ def _inverse_tangent(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Arr
 
 
 def weighted_mean(values: Float[Array, "n ..."], weights: Float[Array, " n"]) -> Array:
-    """The mean over the first axis, summed about the heaviest row so that an offset costs nothing."""
+    """The mean over the first axis, summed about the heaviest row so offsets cost nothing."""
     origin = jax.lax.stop_gradient(values[jnp.argmax(weights)])
     return origin + contract("n,n...->...", weights, values - origin) / weights.sum()

@@ -32,7 +32,7 @@ def _bits(values: Array) -> Array:
 
 
 def sort(values: Float[Array, "... n"]) -> Float[Array, "... n"]:
-    """Sorted values, without derivatives. XLA sorts integers over three times faster than floats."""
+    """Sorted values, without derivatives. XLA sorts integers three times faster than floats."""
     keys = jax.lax.sort(_ordered_bits(_bits(jax.lax.stop_gradient(values))), is_stable=False)
     return jax.lax.bitcast_convert_type(_ordered_bits(keys), values.dtype)
 
@@ -59,7 +59,8 @@ def count_below(ordered: Float[Array, " n"], values: Float[Array, "..."]) -> Int
 def kth_bounds(
     values: Float[Array, " n"], rank: Any, room: Any, weights: Float[Array, " n"] | None = None
 ) -> tuple[Array, Array]:
-    """Bounds on the least of some non-negative values with `rank` in number, or weight, at or below it.
+    """Bounds on the least of some non-negative values with `rank` in number, or weight, at or below
+    it.
 
     It bisects on the values' bits until one value lies between the bounds, or at most `room` lie
     at or below the upper. Each step is one vectorised pass, which beats sorting by far. Infinite
@@ -92,7 +93,9 @@ def kth_bounds(
 def kth_smallest(
     values: Float[Array, " n"], rank: Any, weights: Float[Array, " n"] | None = None
 ) -> Float[Array, ""]:
-    """The value that `kth_bounds` brackets. It moves as that value does, or as the mean of any ties."""
+    """The value that `kth_bounds` brackets. It moves as that value does, or as the mean of any
+    ties.
+    """
     return jnp.where(values >= kth_bounds(values, rank, 0, weights)[0], values, jnp.inf).min()
 
 
@@ -167,7 +170,9 @@ def positions(mask: Bool[Array, " n"], size: int | None = None) -> Int[Array, " 
 
 
 def latest(mask: Bool[Array, " n"]) -> Int[Array, " n"]:
-    """For each index the last one up to it at which the mask holds; before any, the first that does."""
+    """For each index the last one up to it at which the mask holds; before any, the first that
+    does.
+    """
     return at(positions(mask), running_count(mask) - 1)
 
 

@@ -23,7 +23,7 @@ def _pool() -> ThreadPoolExecutor:
 
 
 def on_threads(function: Callable[[Any], None], items: Sequence[Any]) -> None:
-    """Call `function` on every item. The caller takes its share, so a short job waits for nobody."""
+    """Call `function` on every item. The caller takes its share, so a short job never waits."""
     if len(items) == 1:
         return function(items[0])
     queue = iter(items)

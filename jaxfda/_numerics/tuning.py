@@ -82,7 +82,8 @@ def tune(
             raise ValueError("`loss` is not finite at `init`. Start where it can be evaluated.")
         if not tuned.converged:
             warn(
-                f"`tune` had not converged after {int(tuned.steps)} steps. Check `.history`, or raise `max_steps`."
+                f"`tune` had not converged after {int(tuned.steps)} steps. Check `.history`, or "
+                "raise `max_steps`."
             )
     return trimmed(tuned)
 
@@ -100,7 +101,8 @@ def _like(start: PyTree, bound: PyTree, name: str, default: float) -> PyTree:
 def _tune(
     loss: Callable, start: PyTree, lower: PyTree, upper: PyTree, optimizer: Any, steps: int
 ) -> Tuned:
-    # Traced values that the loss closes over are made explicit, to keep derivatives out of the loop.
+    # Traced values that the loss closes over are made explicit, to keep derivatives out of the
+    # loop.
     explicit, constants = jax.closure_convert(lambda parameters: loss(parameters), start)
     constants = jax.lax.stop_gradient(constants)
     return minimise(lambda p: explicit(p, *constants), start, lower, upper, optimizer, steps)
@@ -198,14 +200,16 @@ def scan_then_minimise(
     kinked: bool = False,
     patience_from: float = np.inf,
 ) -> Tuned:
-    """Choose bandwidths: a geometric scan from `lower` to `upper` against local minima, then descent.
+    """Choose bandwidths: a geometric scan from `lower` to `upper` against local minima, then
+    descent.
 
     Several bandwidths are scanned together and then one at a time; and if the loss is `kinked`, as
     a compact kernel makes it, again more finely, since a descent can stall on a ridge. Past
     `patience_from` times `lower`, where evaluations grow costly, a scan stops once the loss is
     clearly above its best.
     """
-    # Each sweep: which bandwidths move, how far from the best so far, and in what steps (as logarithms).
+    # Each sweep: which bandwidths move, how far from the best so far, and in what steps (as
+    # logarithms).
     together = np.ones(lower.shape, bool)
     apart = list(np.eye(lower.size, dtype=bool)) if lower.size > 1 else []
     sweeps = [(together, np.inf, 0.47), *((moving, np.inf, 1.1) for moving in apart)]

@@ -31,7 +31,8 @@ Folder = str | os.PathLike[str] | None
 
 
 def fetch(name: str, folder: Folder) -> Path:
-    """The path to a verified file: in `folder` or `$JAXFDA_DATA` if set, and otherwise in the cache.
+    """The path to a verified file: in `folder` or `$JAXFDA_DATA` if set, and otherwise in the
+    cache.
 
     A user's folder is only ever read, and nothing is downloaded for it.
     """
