@@ -36,7 +36,8 @@ def measure(name, precision):
         )
         seconds = (once if once > 5 else best_time(rival.run)) / rival.share
         comparisons.append(
-            f"{rival_name} {duration(seconds)}{'*' * (rival.share < 1)} (**{seconds / warm:.3g}×**)"
+            f"{rival_name} {duration(seconds)}{'*' * (rival.share < 1)} "
+            f"(**{float(f'{seconds / warm:.3g}'):g}×**)"
         )
     return device, (name, duration(warm), duration(first), f"{memory:.2f}", "; ".join(comparisons))
 

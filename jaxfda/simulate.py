@@ -16,7 +16,7 @@ from ._curves.curves import Curves
 from ._exceedance.exceedance import LEVELS, Exceedance, midpoints, tabulate
 from ._exceedance.transform import exceedance
 from ._inference.monte_carlo import as_key
-from ._numerics.arrays import compiled, to_jax
+from ._numerics.arrays import to_jax
 from ._numerics.checks import (
     as_count,
     as_finite,
@@ -30,6 +30,7 @@ from ._numerics.checks import (
 from ._numerics.chunks import map_rows
 from ._numerics.labels import Labels
 from ._numerics.linear import contract
+from ._numerics.staging import compiled
 
 __all__ = [
     "SimulatedCurves",

@@ -4,11 +4,12 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from .._numerics.arrays import epsilon, everywhere, is_concrete, shortcut, staged, view
+from .._numerics.arrays import epsilon, is_concrete, view
 from .._numerics.chunks import map_rows
 from .._numerics.linear import ratio
 from .._numerics.ordering import at, bisect, positions
 from .._numerics.precise import Precise
+from .._numerics.staging import everywhere, shortcut, staged
 from .batch import equally_spaced
 from .sampling import Sampling
 

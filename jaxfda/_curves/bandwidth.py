@@ -8,20 +8,13 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from .._numerics.arrays import (
-    compiled,
-    eagerly,
-    is_concrete,
-    namespace,
-    pad,
-    padded_length,
-    to_jax,
-    view,
-)
+from .._numerics.arrays import eagerly, is_concrete, namespace, to_jax, view
 from .._numerics.checks import flagged, warn
 from .._numerics.chunks import map_rows
 from .._numerics.linear import ratio
 from .._numerics.ordering import median
+from .._numerics.padding import pad, padded_length
+from .._numerics.staging import compiled
 from .._numerics.tuning import Tuned, scan_then_minimise, trimmed
 from .batch import as_bandwidth, as_method, check_bandwidth, held_out_errors
 from .curves import Curves, as_curves

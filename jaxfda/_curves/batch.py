@@ -8,27 +8,15 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int, PyTree
 
-from .._numerics.arrays import (
-    AnyArray,
-    eagerly,
-    everywhere,
-    is_concrete,
-    own,
-    pad,
-    padded_length,
-    shortcut,
-    staged,
-    to_jax,
-    trim,
-    unfused,
-    view,
-)
+from .._numerics.arrays import AnyArray, eagerly, is_concrete, own, to_jax, view
 from .._numerics.checks import as_count, as_positive, one_or_each
 from .._numerics.chunks import map_chunks, map_rows
 from .._numerics.kernels import as_kernel
 from .._numerics.monotone import Bounds, clip
 from .._numerics.ordering import shifted, tally
+from .._numerics.padding import pad, padded_length, trim
 from .._numerics.precise import Precise
+from .._numerics.staging import everywhere, shortcut, staged, unfused
 from .curves import Curves
 from .local_polynomial import Method, fit, too_narrow
 from .sampling import Sampling, first_row, rows_agree
@@ -61,9 +49,8 @@ class Usage(NamedTuple):
     served: Int[Array, " n"]
 
     def hopeless(self) -> AnyArray:
-        return view(self.served).sum(dtype=float) < _LEAST_SERVED * view(self.fitted).sum(
-            dtype=float
-        )
+        fitted, served = (view(counts).sum(dtype=float) for counts in self)
+        return served < _LEAST_SERVED * fitted
 
 
 class _Rows(NamedTuple):
@@ -143,11 +130,8 @@ def held_out_errors(
 @staged
 def held_out_fits(values: Array, sampling: Sampling, bandwidth: Array, *, method: Method) -> Array:
     """Each reading as predicted without it."""
-    return trim(
-        _over_curves(_smooth, values, sampling, bandwidth, None, None, method)[0],
-        values.shape[1],
-        axis=1,
-    )
+    fitted = _over_curves(_smooth, values, sampling, bandwidth, None, None, method)[0]
+    return trim(fitted, values.shape[1], axis=1)
 
 
 def check_bandwidth(

@@ -7,12 +7,14 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from .._numerics.arrays import compiled, is_concrete, padded_length, trim
+from .._numerics.arrays import is_concrete
 from .._numerics.checks import flagged, warn
 from .._numerics.chunks import map_rows
 from .._numerics.linear import contract, inverse, ratio, root, weighted_mean
 from .._numerics.ordering import at, median, positions, running_count
+from .._numerics.padding import padded_length, trim
 from .._numerics.precise import Precise
+from .._numerics.staging import compiled
 from .alignment import align, joint_grid
 from .bandwidth import check_enough, padded_batch, search
 from .batch import as_method, held_out_fits, smooth_batch
@@ -77,9 +79,7 @@ class _Places(NamedTuple):
 
 @compiled
 def _denoise(values: Array, sampling: Sampling, grid: Precise) -> Array:
-    """Everything is done twice, the second time with a little noise added, to see how much each
-    estimate follows noise.
-    """
+    """All is done twice, once with noise added, to see how far each estimate follows noise."""
     linear, held_out = as_method("epanechnikov", 1), as_method("epanechnikov", 1, 0)
     poolable = ~jnp.isnan(align(values, sampling, grid)).any(1, keepdims=True)
     counted = poolable & sampling.present

@@ -13,11 +13,12 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
-from .._numerics.arrays import epsilon, pad
+from .._numerics.arrays import epsilon
 from .._numerics.dynamic import differentiable, dynamic_sum, transposable_sum
 from .._numerics.kernels import Kernel
 from .._numerics.linear import contract, solve_normal
 from .._numerics.ordering import at, bisect
+from .._numerics.padding import pad
 from .sampling import Sampling
 from .windows import Windows
 
@@ -72,30 +73,25 @@ def _fit(
     unit = jnp.minimum(jax.lax.stop_gradient(width), jnp.where(sampling.span > 0, sampling.span, 1))
 
     def blocks(array: Array, step: Array) -> Array:
-        return jax.vmap(lambda start: jax.lax.dynamic_slice_in_dim(array, start, block, -1))(
-            first + step * block
-        )
+        cut = functools.partial(jax.lax.dynamic_slice_in_dim, array, slice_size=block, axis=-1)
+        return jax.vmap(cut)(first + step * block)
 
     def pairs(step: Array) -> tuple[Array, Array]:
         """Kernel weights and scaled times, `(tiles, tile, block)`."""
         # A block that would run off the end is moved back, and must not count its overlap again.
         start = (first + step * block)[:, None]
         index = jnp.minimum(start, length - block) + jnp.arange(block, dtype=jnp.int32)
-        usable = (blocks(sampling.present, step) & (index >= start))[:, None] & windows.wanted[
-            ..., None
-        ]
+        fresh = blocks(sampling.present, step) & (index >= start)
+        usable = fresh[:, None] & windows.wanted[..., None]
         if windows.skipped is not None:
-            usable &= (index[:, None] < windows.skipped[0][..., None]) | (
-                index[:, None] >= windows.skipped[1][..., None]
-            )
-        elapsed = (
-            sampling.times.map(lambda part: blocks(part, step))[:, None] - windows.centre[..., None]
-        )
+            low, high = (end[..., None] for end in windows.skipped)
+            usable &= (index[:, None] < low) | (index[:, None] >= high)
+        times = sampling.times.map(lambda part: blocks(part, step))
+        elapsed = times[:, None] - windows.centre[..., None]
         distance = (elapsed - windows.offset[..., None]) * (1 / width)[..., None]
         usable &= jnp.abs(distance) < kernel.reach
-        return jnp.where(usable, kernel.profile(distance), 0), jnp.where(usable, elapsed, 0) * (
-            1 / unit
-        )[..., None]
+        weight = jnp.where(usable, kernel.profile(distance), 0)
+        return weight, jnp.where(usable, elapsed, 0) * (1 / unit)[..., None]
 
     def moments(step: Array) -> list[Array]:
         weight, time = pairs(step)

@@ -10,9 +10,7 @@ from jaxtyping import Array, Float
 from .._numerics.arrays import (
     AnyArray,
     adopt,
-    compiled,
     epsilon,
-    everywhere,
     extremes,
     float_type,
     is_concrete,
@@ -23,6 +21,7 @@ from .._numerics.checks import check_size, flagged, one_or_each, require, warn
 from .._numerics.chunks import spread_rows
 from .._numerics.labels import Labels
 from .._numerics.precise import Precise
+from .._numerics.staging import compiled, everywhere
 from .sampling import Sampling, describe, first_row, rows_agree, too_coarse
 from .times import as_duration
 

@@ -7,22 +7,12 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, PyTree
 
-from .._numerics.arrays import (
-    AnyArray,
-    everywhere,
-    float_type,
-    is_concrete,
-    own,
-    pad,
-    padded_length,
-    shortcut,
-    staged,
-    trim,
-    view,
-)
+from .._numerics.arrays import AnyArray, float_type, is_concrete, own, view
 from .._numerics.chunks import map_rows
 from .._numerics.ordering import at, latest, median, positions, running_count, shifted
+from .._numerics.padding import pad, padded_length, trim
 from .._numerics.precise import Precise
+from .._numerics.staging import everywhere, shortcut, staged
 
 _GAP_IN_SPACINGS = 20
 _ROUNDING = 1 + 1e-5  # A spacing of exactly `max_gap` is no gap, however it was rounded.

@@ -12,11 +12,12 @@ from jaxtyping import Array, Float
 from .._curves.curves import Curves, as_curves
 from .._curves.sampling import Sampling
 from .._curves.times import as_duration
-from .._numerics.arrays import eagerly, namespace, pad, to_jax
+from .._numerics.arrays import eagerly, namespace, to_jax
 from .._numerics.checks import as_finite, as_positive, as_scalar, check_size, missing, require, warn
 from .._numerics.chunks import BLOCK, in_blocks, map_rows
 from .._numerics.linear import ratio
 from .._numerics.ordering import at, bisect, latest, positions, running_count, shifted, sort
+from .._numerics.padding import pad
 from .._numerics.precise import Precise
 from .exceedance import as_thresholds
 from .laws import Piecewise

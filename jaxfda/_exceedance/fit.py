@@ -12,19 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int, PyTree
 
-from .._numerics.arrays import (
-    compiled,
-    eagerly,
-    epsilon,
-    is_concrete,
-    namespace,
-    own,
-    pad,
-    padded_length,
-    staged,
-    to_jax,
-    view,
-)
+from .._numerics.arrays import eagerly, epsilon, is_concrete, namespace, own, to_jax, view
 from .._numerics.checks import (
     as_bounds,
     as_positive,
@@ -40,6 +28,8 @@ from .._numerics.chunks import map_chunks
 from .._numerics.labels import Labels, group_codes
 from .._numerics.linear import ratio, weighted_mean
 from .._numerics.monotone import Bounds, project
+from .._numerics.padding import pad, padded_length
+from .._numerics.staging import compiled, staged
 from .covariates import Design, read_covariates
 from .exceedance import LEVELS, Exceedance, as_exceedance, as_thresholds, choose_levels, tabulate
 from .laws import Table

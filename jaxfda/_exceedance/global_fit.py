@@ -6,9 +6,9 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from .._numerics.arrays import compiled
 from .._numerics.linear import contract, ratio, root, weighted_mean
 from .._numerics.ordering import first
+from .._numerics.staging import compiled
 from .exceedance import Exceedance
 from .fit import FrechetFit, Sample, Smoother, collinearity_tolerance, gather, prepare
 

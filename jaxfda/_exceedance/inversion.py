@@ -10,10 +10,11 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from .._numerics.arrays import epsilon, everywhere
+from .._numerics.arrays import epsilon
 from .._numerics.chunks import in_blocks
 from .._numerics.linear import ratio
 from .._numerics.ordering import at, bin_sums, count_below, running_sum, shifted, sort
+from .._numerics.staging import everywhere
 from .segments import Segments, soft_share_above
 
 _BINS = 512

@@ -11,10 +11,11 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from .._numerics.arrays import AnyArray, pad, padded_length, view
+from .._numerics.arrays import AnyArray, view
 from .._numerics.chunks import in_blocks
 from .._numerics.linear import ratio
 from .._numerics.ordering import at, count_below, shifted
+from .._numerics.padding import pad, padded_length
 from .inversion import binned_quantiles, exact_quantiles, smooth_quantiles
 from .segments import Segments, share_above, soft_share_above
 

@@ -9,12 +9,13 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float
 
-from .._numerics.arrays import compiled, eagerly, epsilon, is_concrete, namespace, to_jax
+from .._numerics.arrays import eagerly, epsilon, is_concrete, namespace, to_jax
 from .._numerics.checks import as_positive, one_or_each
 from .._numerics.chunks import map_chunks
 from .._numerics.kernels import Kernel, as_kernel
 from .._numerics.linear import contract, ratio, solve_normal, weighted_mean
 from .._numerics.ordering import tally
+from .._numerics.staging import compiled
 from .._numerics.tuning import Tuned, scan_then_minimise, scored_rows, trimmed
 from .exceedance import Exceedance
 from .fit import FrechetFit, Sample, Smoother, gather, prepare

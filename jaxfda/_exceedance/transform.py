@@ -10,23 +10,13 @@ from jaxtyping import Array, Float
 from .._curves.curves import Curves, as_curves
 from .._curves.sampling import Sampling
 from .._curves.tables import id_column
-from .._numerics.arrays import (
-    eagerly,
-    everywhere,
-    is_concrete,
-    namespace,
-    pad,
-    padded_length,
-    shortcut,
-    staged,
-    to_jax,
-    trim,
-    view,
-)
+from .._numerics.arrays import eagerly, is_concrete, namespace, to_jax, view
 from .._numerics.checks import as_positive, check_size, missing, one_or_each, warn
 from .._numerics.chunks import map_rows
 from .._numerics.labels import Labels, factorise
 from .._numerics.ordering import at, latest, shifted
+from .._numerics.padding import pad, padded_length, trim
+from .._numerics.staging import everywhere, shortcut, staged
 from .exceedance import Exceedance, as_exceedance
 from .laws import Piecewise, Soft
 

@@ -6,11 +6,13 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from .._numerics.arrays import AnyArray, compiled, pad, padded_length, to_jax, trim
+from .._numerics.arrays import AnyArray, to_jax
 from .._numerics.checks import as_weights, check_size, missing, warn
 from .._numerics.chunks import BLOCK, in_blocks, map_chunks
 from .._numerics.labels import Labels
 from .._numerics.linear import root, weighted_mean
+from .._numerics.padding import pad, padded_length, trim
+from .._numerics.staging import compiled
 from .exceedance import LEVELS, Exceedance, as_exceedance, choose_levels, midpoints, tabulate
 from .laws import Table, level_weights
 

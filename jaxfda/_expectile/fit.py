@@ -12,21 +12,13 @@ from jaxtyping import Array, Bool, Float, Int
 from .._curves.alignment import align
 from .._curves.curves import Curves, as_curves
 from .._curves.pairing import in_curve_order
-from .._numerics.arrays import (
-    AnyArray,
-    bucket,
-    compiled,
-    everywhere,
-    is_concrete,
-    shortcut,
-    staged,
-    to_jax,
-    view,
-)
+from .._numerics.arrays import AnyArray, is_concrete, to_jax, view
 from .._numerics.checks import check_size, flagged, missing, warn
 from .._numerics.chunks import map_rows
 from .._numerics.linear import weighted_mean
+from .._numerics.padding import bucket
 from .._numerics.precise import Precise
+from .._numerics.staging import compiled, everywhere, shortcut, staged
 from .._numerics.tuning import scored_rows
 from .local import Reach, Recipe, held_out_errors, predict_at
 from .metrics import Embedding

@@ -7,8 +7,10 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from .._numerics.arrays import compiled, is_concrete, pad, padded_length, to_jax
+from .._numerics.arrays import is_concrete, to_jax
 from .._numerics.checks import as_numbers, as_share, as_weights, warn, without_infinity
+from .._numerics.padding import pad, padded_length
+from .._numerics.staging import compiled
 from .newton import fit_expectile
 from .problem import Problem
 

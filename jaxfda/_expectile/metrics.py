@@ -13,12 +13,13 @@ from jaxtyping import Array, Bool, Float
 
 from .._curves.alignment import align, common_grid
 from .._curves.curves import Curves, as_curves
-from .._numerics.arrays import AnyArray, compiled, eagerly, epsilon, is_concrete, own, view
+from .._numerics.arrays import AnyArray, eagerly, epsilon, is_concrete, own, view
 from .._numerics.checks import as_count, check_size
 from .._numerics.chunks import map_rows
 from .._numerics.components import principal_axes
 from .._numerics.linear import contract, ratio, root, weighted_mean
 from .._numerics.precise import Precise
+from .._numerics.staging import compiled
 from .splines import derivative_basis
 
 

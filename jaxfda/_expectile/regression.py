@@ -14,7 +14,7 @@ from .._curves.alignment import align, common_grid
 from .._curves.curves import Curves, as_curves
 from .._curves.pairing import in_curve_order
 from .._curves.tables import id_column
-from .._numerics.arrays import compiled, is_concrete, own, pad, padded_length, to_jax, view
+from .._numerics.arrays import is_concrete, own, to_jax, view
 from .._numerics.checks import (
     as_count,
     as_numbers,
@@ -29,6 +29,8 @@ from .._numerics.checks import (
 )
 from .._numerics.kernels import as_kernel
 from .._numerics.labels import Labels, group_codes
+from .._numerics.padding import pad, padded_length
+from .._numerics.staging import compiled
 from .fit import ExpectileFit, Selection, Trends, as_points, capacity, cross_validate
 from .local import Reach, Recipe
 from .metrics import L2Metric, Metric, PCAMetric, embed, prepare_grid

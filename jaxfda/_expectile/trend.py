@@ -8,18 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from .._numerics.arrays import (
-    AnyArray,
-    bucket,
-    compiled,
-    eagerly,
-    is_concrete,
-    namespace,
-    pad,
-    padded_length,
-    to_jax,
-    view,
-)
+from .._numerics.arrays import AnyArray, eagerly, is_concrete, namespace, to_jax, view
 from .._numerics.checks import (
     as_finite,
     as_positive,
@@ -34,7 +23,9 @@ from .._numerics.checks import (
 from .._numerics.chunks import map_chunks
 from .._numerics.kernels import Kernel, as_kernel
 from .._numerics.linear import contract, ratio, root, weighted_mean
+from .._numerics.padding import bucket, pad, padded_length
 from .._numerics.precise import Precise
+from .._numerics.staging import compiled
 from .._numerics.tuning import Tuned, scan_then_minimise, scored_rows, trimmed
 
 _EARTH_RADIUS_KM = 6371.0088

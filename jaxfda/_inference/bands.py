@@ -14,9 +14,10 @@ from .._exceedance.fit import FrechetFit
 from .._exceedance.global_fit import GlobalFrechetFit
 from .._expectile.fit import ExpectileFit
 from .._expectile.simplex import fit_quantile
-from .._numerics.arrays import compiled, is_concrete, to_jax
+from .._numerics.arrays import is_concrete, to_jax
 from .._numerics.checks import as_count, as_scalar, as_share, warn
 from .._numerics.linear import ratio, root
+from .._numerics.staging import compiled
 from .monte_carlo import as_key, replicate
 
 Fit = TypeVar("Fit", FrechetFit, ExpectileFit)

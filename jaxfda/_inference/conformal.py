@@ -12,11 +12,13 @@ from .._exceedance.exceedance import Exceedance, as_exceedance, as_thresholds, t
 from .._exceedance.fit import FrechetFit
 from .._exceedance.laws import level_weights
 from .._exceedance.wasserstein import distance_levels, warn_of_missing, wasserstein
-from .._numerics.arrays import compiled, is_concrete, pad, padded_length, to_jax
+from .._numerics.arrays import is_concrete, to_jax
 from .._numerics.checks import as_numbers, as_scalar, as_share, check_size, require, warn
 from .._numerics.chunks import BLOCK, in_blocks, map_rows
 from .._numerics.labels import group_codes
 from .._numerics.linear import ratio
+from .._numerics.padding import pad, padded_length
+from .._numerics.staging import compiled
 
 
 def conformal_radius(

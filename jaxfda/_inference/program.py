@@ -50,10 +50,7 @@ class Program(NamedTuple):
         shapes, structure = jax.tree.flatten(self.result)
         pairs = zip(leaves, shapes, strict=True)
         return structure.unflatten(
-            [
-                jax.random.wrap_key_data(x, dtype=like.dtype) if is_key(like) else x
-                for x, like in pairs
-            ]
+            [_as_keys(x, like.dtype) if is_key(like) else x for x, like in pairs]
         )
 
     def batch_size(self) -> int:
@@ -120,13 +117,15 @@ def is_key(array: Any) -> bool:
     return jnp.issubdtype(getattr(array, "dtype", float), jax.dtypes.prng_key)
 
 
+def _as_keys(data: Array, dtype: Any) -> Array:
+    return jax.random.wrap_key_data(data, impl=jax.random.key_impl(jnp.zeros((), dtype)))
+
+
 def _replicate(array: Any, sharding: NamedSharding) -> Array:
     if sharding.is_fully_addressable:
         return jax.device_put(array, sharding)
     if is_key(array):
-        return jax.random.wrap_key_data(
-            _replicate(jax.random.key_data(array), sharding), dtype=array.dtype
-        )
+        return _as_keys(_replicate(jax.random.key_data(array), sharding), array.dtype)
     # Every process runs the same program, so each supplies its own copy.
     return jax.make_array_from_process_local_data(sharding, np.asarray(array), np.shape(array))
 

@@ -10,9 +10,10 @@ from jaxtyping import Array, Float
 from .._exceedance.fit import Sample
 from .._exceedance.global_fit import GlobalFrechetFit, orthogonalise
 from .._exceedance.laws import level_weights
-from .._numerics.arrays import compiled, epsilon, is_concrete
+from .._numerics.arrays import epsilon, is_concrete
 from .._numerics.checks import as_count, warn
 from .._numerics.linear import contract, root, weighted_mean
+from .._numerics.staging import compiled
 from .bands import doubt_of_few_groups
 from .monte_carlo import as_key, replicate
 

@@ -5,13 +5,9 @@ padding, slicing) runs in NumPy when the data are concrete and on the CPU, and i
 """
 
 import contextlib
-import functools
-import inspect
 import math
-from collections.abc import Callable
-from typing import Any, TypeAlias, TypeVar, cast
+from typing import Any, TypeAlias, TypeVar
 
-import equinox.internal as eqxi
 import jax
 import jax.core
 import jax.numpy as jnp
@@ -22,13 +18,11 @@ from .threads import on_threads
 
 # A NumPy array, a JAX array or a tracer. The two libraries' stubs do not combine usefully.
 AnyArray: TypeAlias = Any
-Function = TypeVar("Function", bound=Callable[..., Any])
 Tree = TypeVar("Tree")
 
 _ALIGNMENT = 64  # XLA adopts a host buffer without copying it when it is aligned to this.
 _SMALL = 2**12
 _SLAB = 2**20
-_LARGEST_PADDED = 2**21  # Beyond this many numbers, a padded copy costs more than it saves.
 
 
 def float_type() -> np.dtype:
@@ -93,9 +87,7 @@ def to_jax(array: AnyArray) -> Array:
 
 
 def own(array: AnyArray) -> AnyArray:
-    """`to_jax` for arrays that users never see: NumPy input stays NumPy, which `jit` takes more
-    cheaply.
-    """
+    """`to_jax` for internal arrays. NumPy input stays NumPy, which `jit` takes more cheaply."""
     if not isinstance(array, jax.Array):
         array = np.asarray(array)
     is_float = array.dtype.kind == "f" or jnp.issubdtype(array.dtype, jnp.floating)
@@ -118,9 +110,7 @@ def own(array: AnyArray) -> AnyArray:
 
 
 def extremes(array: np.ndarray) -> tuple[Any, Any]:
-    """The least and greatest entry, or NaN if there is one; reading each slab only once from
-    memory.
-    """
+    """The least and greatest entry, or NaN if there is one. Each slab is read while cached."""
     found = []
     on_threads(lambda rows: found.append((array[rows].min(), array[rows].max())), _slabs(array))
     return np.min(found), np.max(found)
@@ -136,75 +126,6 @@ def eagerly(tree: PyTree) -> contextlib.AbstractContextManager:
     return jax.core.eval_context() if is_concrete(tree) else contextlib.nullcontext()
 
 
-def _jit(function: Callable[..., Any]) -> Callable[..., Any]:
-    parameters = inspect.signature(function).parameters.values()
-    return jax.jit(
-        function, static_argnames=[p.name for p in parameters if p.kind is p.KEYWORD_ONLY]
-    )
-
-
-def compiled(function: Function) -> Function:
-    """`jax.jit`, with keyword-only arguments static and concrete arguments evaluated at once."""
-    jitted = _jit(function)
-
-    @functools.wraps(function)
-    def call(*arguments: Any, **options: Any) -> Any:
-        with eagerly(arguments):
-            return jitted(*arguments, **options)
-
-    return cast(Function, call)
-
-
-def staged(function: Function) -> Function:
-    """For functions that only direct compiled pieces: Python if concrete, else one `jit`."""
-    jitted = _jit(function)
-
-    @functools.wraps(function)
-    def call(*arguments: Any, **options: Any) -> Any:
-        if not is_concrete(arguments):
-            return jitted(*arguments, **options)
-        with jax.core.eval_context():
-            return function(*arguments, **options)
-
-    return cast(Function, call)
-
-
-def everywhere(condition: AnyArray) -> AnyArray:
-    """Whether a condition holds throughout, across `vmap` too, so that `cond` still skips work."""
-    if is_concrete(condition):
-        return bool(view(condition).all())
-    return eqxi.unvmap_all(jnp.all(condition))
-
-
-def shortcut(
-    applies: AnyArray, quick: Callable[[], Tree], general: Callable[[], Tree], rows: int
-) -> Tree:
-    """`quick()` if it applies, else `general()`. Either may give one row for all `rows`."""
-    if is_concrete(applies):
-        return quick() if applies else general()
-
-    def expanded(branch: Callable[[], Tree]) -> Callable[[], Tree]:
-        return lambda: jax.tree.map(lambda x: jnp.broadcast_to(x, (rows, *x.shape[1:])), branch())
-
-    return jax.lax.cond(applies, expanded(quick), expanded(general))
-
-
-def unfused(function: Callable[..., Tree], *arguments: Any) -> Tree:
-    """`function(*arguments)`, with the arguments computed in full beforehand.
-
-    On a CPU, XLA drops its own barriers and may fuse cheap work into a loop that it then cannot
-    vectorise. It does not look through a `cond`, here one that always takes the same branch.
-    """
-    if not on_cpu():
-        return function(*arguments)
-    probe = jax.lax.stop_gradient(jax.tree.leaves(arguments)[0]).reshape(-1)[0]
-    always = everywhere((probe >= 0) | ~(probe > 0))
-    nothing = jax.eval_shape(function, *arguments)
-    return jax.lax.cond(
-        always, function, lambda *_: jax.tree.map(jnp.zeros_like, nothing), *arguments
-    )
-
-
 def take_rows(tree: Tree, index: Any, count: int | None = None) -> Tree:
     """Index each leaf's first axis. With `count` given, a leaf of one row stands for that many."""
 
@@ -216,47 +137,3 @@ def take_rows(tree: Tree, index: Any, count: int | None = None) -> Tree:
             return to_jax(leaf[index] if is_concrete(index) else jnp.asarray(leaf)[index])
 
     return jax.tree.map(take, tree)
-
-
-def bucket(size: int) -> int:
-    """Round up to one of four sizes in each doubling, so similar inputs share a compilation."""
-    step = max(16, 2 ** max(size.bit_length() - 3, 0))
-    return -(-size // step) * step
-
-
-def padded_length(array: AnyArray, axis: int) -> int:
-    """The length to pad an axis to. Only small concrete arrays on the host are worth padding."""
-    length = array.shape[axis]
-    worthwhile = isinstance(view(array), np.ndarray) and array.size <= _LARGEST_PADDED
-    return bucket(length) if worthwhile else length
-
-
-def pad(array: AnyArray, length: int, fill: Any = None, *, axis: int = 0) -> AnyArray:
-    """Lengthen an axis with `fill`, or by repeating its last entry."""
-    present = array.shape[axis]
-    if present == length:
-        return array
-    array = view(array)
-    before = (slice(None),) * (axis % array.ndim)
-    if isinstance(array, np.ndarray):
-        shape = list(array.shape)
-        shape[axis] = length
-        result = host_buffer(tuple(shape), array.dtype)
-        result[*before, :present] = array
-        result[*before, present:] = array[*before, -1:] if fill is None else fill
-        return result
-    widths = [(0, 0)] * array.ndim
-    widths[axis] = (0, length - present)
-    with eagerly(array):
-        return (
-            jnp.pad(array, widths, "edge")
-            if fill is None
-            else jnp.pad(array, widths, constant_values=fill)
-        )
-
-
-def trim(array: AnyArray, length: int, *, axis: int = 0) -> Array:
-    """Undo `pad`."""
-    if array.shape[axis] == length:
-        return array
-    return take_rows(array, (*(slice(None),) * (axis % array.ndim), slice(length)))

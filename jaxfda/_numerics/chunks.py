@@ -17,7 +17,8 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxtyping import Array, PyTree
 
-from .arrays import AnyArray, adopt, eagerly, host_buffer, is_concrete, on_cpu, pad, view
+from .arrays import AnyArray, adopt, eagerly, host_buffer, is_concrete, on_cpu, view
+from .padding import pad
 from .threads import on_threads
 
 # Numbers in a chunk's largest intermediate array: about a cache on a CPU, far more on a GPU.

@@ -7,8 +7,9 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
-from .arrays import on_cpu, unfused
+from .arrays import on_cpu
 from .linear import contract
+from .staging import unfused
 
 
 def at(array: Array, index: Any) -> Array:

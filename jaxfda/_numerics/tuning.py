@@ -11,10 +11,11 @@ import numpy as np
 import optax
 from jaxtyping import Array, Bool, Float, Int, PyTree
 
-from .arrays import epsilon, is_concrete, to_jax, trim
+from .arrays import epsilon, is_concrete, to_jax
 from .checks import as_count, as_numbers, as_positive, require, warn
 from .descent import choose, descend, largest, with_step_halving
 from .linear import ratio
+from .padding import trim
 
 _MOST_SCORED = 2048
 

@@ -1,0 +1,55 @@
+"""Pad arrays to standard sizes, so that similar data sets share their compilations."""
+
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array
+
+from .arrays import AnyArray, eagerly, host_buffer, take_rows, view
+
+_LARGEST_PADDED = 2**21  # Beyond this many numbers, a padded copy costs more than it saves.
+
+
+def bucket(size: int) -> int:
+    """Round up to one of four sizes in each doubling, so similar inputs share a compilation."""
+    step = max(16, 2 ** max(size.bit_length() - 3, 0))
+    return -(-size // step) * step
+
+
+def padded_length(array: AnyArray, axis: int) -> int:
+    """The length to pad an axis to. Only small concrete arrays on the host are worth padding."""
+    length = array.shape[axis]
+    worthwhile = isinstance(view(array), np.ndarray) and array.size <= _LARGEST_PADDED
+    return bucket(length) if worthwhile else length
+
+
+def pad(array: AnyArray, length: int, fill: Any = None, *, axis: int = 0) -> AnyArray:
+    """Lengthen an axis with `fill`, or by repeating its last entry."""
+    present = array.shape[axis]
+    if present == length:
+        return array
+    array = view(array)
+    before = (slice(None),) * (axis % array.ndim)
+    if isinstance(array, np.ndarray):
+        shape = list(array.shape)
+        shape[axis] = length
+        result = host_buffer(tuple(shape), array.dtype)
+        result[*before, :present] = array
+        result[*before, present:] = array[*before, -1:] if fill is None else fill
+        return result
+    widths = [(0, 0)] * array.ndim
+    widths[axis] = (0, length - present)
+    with eagerly(array):
+        return (
+            jnp.pad(array, widths, "edge")
+            if fill is None
+            else jnp.pad(array, widths, constant_values=fill)
+        )
+
+
+def trim(array: AnyArray, length: int, *, axis: int = 0) -> Array:
+    """Undo `pad`."""
+    if array.shape[axis] == length:
+        return array
+    return take_rows(array, (*(slice(None),) * (axis % array.ndim), slice(length)))

@@ -1,0 +1,84 @@
+"""Decide what runs at once and what is compiled, and branch cheaply in either case."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
+
+import equinox.internal as eqxi
+import jax
+import jax.core
+import jax.numpy as jnp
+
+from .arrays import AnyArray, Tree, eagerly, is_concrete, on_cpu, view
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+def _jit(function: Callable[..., Any]) -> Callable[..., Any]:
+    parameters = inspect.signature(function).parameters.values()
+    return jax.jit(
+        function, static_argnames=[p.name for p in parameters if p.kind is p.KEYWORD_ONLY]
+    )
+
+
+def compiled(function: Function) -> Function:
+    """`jax.jit`, with keyword-only arguments static and concrete arguments evaluated at once."""
+    jitted = _jit(function)
+
+    @functools.wraps(function)
+    def call(*arguments: Any, **options: Any) -> Any:
+        with eagerly(arguments):
+            return jitted(*arguments, **options)
+
+    return cast(Function, call)
+
+
+def staged(function: Function) -> Function:
+    """For functions that only direct compiled pieces: Python if concrete, else one `jit`."""
+    jitted = _jit(function)
+
+    @functools.wraps(function)
+    def call(*arguments: Any, **options: Any) -> Any:
+        if not is_concrete(arguments):
+            return jitted(*arguments, **options)
+        with jax.core.eval_context():
+            return function(*arguments, **options)
+
+    return cast(Function, call)
+
+
+def everywhere(condition: AnyArray) -> AnyArray:
+    """Whether a condition holds throughout, across `vmap` too, so that `cond` still skips work."""
+    if is_concrete(condition):
+        return bool(view(condition).all())
+    return eqxi.unvmap_all(jnp.all(condition))
+
+
+def shortcut(
+    applies: AnyArray, quick: Callable[[], Tree], general: Callable[[], Tree], rows: int
+) -> Tree:
+    """`quick()` if it applies, else `general()`. Either may give one row for all `rows`."""
+    if is_concrete(applies):
+        return quick() if applies else general()
+
+    def expanded(branch: Callable[[], Tree]) -> Callable[[], Tree]:
+        return lambda: jax.tree.map(lambda x: jnp.broadcast_to(x, (rows, *x.shape[1:])), branch())
+
+    return jax.lax.cond(applies, expanded(quick), expanded(general))
+
+
+def unfused(function: Callable[..., Tree], *arguments: Any) -> Tree:
+    """`function(*arguments)`, with the arguments computed in full beforehand.
+
+    On a CPU, XLA drops its own barriers and may fuse cheap work into a loop that it then cannot
+    vectorise. It does not look through a `cond`, here one that always takes the same branch.
+    """
+    if not on_cpu():
+        return function(*arguments)
+    probe = jax.lax.stop_gradient(jax.tree.leaves(arguments)[0]).reshape(-1)[0]
+    always = everywhere((probe >= 0) | ~(probe > 0))
+    nothing = jax.eval_shape(function, *arguments)
+    return jax.lax.cond(
+        always, function, lambda *_: jax.tree.map(jnp.zeros_like, nothing), *arguments
+    )
