@@ -284,8 +284,12 @@ def _as_batch(values: Any) -> AnyArray:
 def _faults(quantiles: AnyArray) -> tuple[AnyArray, AnyArray]:
     """Which rows decrease by more than rounding, and which hold a NaN."""
     xp = namespace(quantiles)
-    if xp is np and (quantiles[:, 1:] >= quantiles[:, :-1]).all():  # The usual case, in one pass.
-        return np.zeros(len(quantiles), bool), np.isnan(quantiles[:, 0])
+    if xp is np:  # The usual case takes one pass over the flattened rows.
+        flat, length = quantiles.reshape(-1), quantiles.shape[1]
+        rising = flat[1:] >= flat[:-1]
+        rising[length - 1 :: length] = True
+        if rising.all():
+            return np.zeros(len(quantiles), bool), np.isnan(quantiles[:, 0])
     drop = xp.diff(quantiles, axis=1).min(1, initial=0) + 0 * quantiles[:, 0]
     return drop < -(epsilon() ** 0.6) * xp.maximum(
         abs(quantiles[:, 0]), abs(quantiles[:, -1])

@@ -17,7 +17,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxtyping import Array, PyTree
 
 from .._numerics.arrays import devices, on_cpu
-from .._numerics.threads import cores
+from .._numerics.threads import ONE_CORE_OPTIONS, cores
 
 # Numbers in a batch's largest intermediate array.
 _CPU_BUDGET = 2**18
@@ -132,9 +132,7 @@ def _replicate(array: Any, sharding: NamedSharding) -> Array:
 
 def _compiled_once(lowered: Any, text: str, mesh: Mesh, workers: int) -> Any:
     """Reuse the executable of an identical program, whichever Python function it came from."""
-    options = {}
-    if workers > 1:  # With a batch on each core, splitting loops between cores would only contend.
-        options["xla_disable_hlo_passes"] = "cpu-parallel-task-assigner"
+    options = dict(ONE_CORE_OPTIONS) if workers > 1 else {}
     if devices()[0].platform == "gpu":  # Triton can take minutes to compile one batched product.
         options["xla_gpu_enable_triton_gemm"] = False
     if "callback" in text:  # The text does not say which Python function would be called.

@@ -111,6 +111,8 @@ def own(array: AnyArray) -> AnyArray:
 
 def extremes(array: np.ndarray) -> tuple[Any, Any]:
     """The least and greatest entry, or NaN if there is one. Each slab is read while cached."""
+    if array.size <= _SLAB:
+        return array.min(), array.max()
     found = []
     on_threads(lambda rows: found.append((array[rows].min(), array[rows].max())), _slabs(array))
     return np.min(found), np.max(found)

@@ -18,7 +18,7 @@ import narwhals.dependencies as frames
 import numpy as np
 from jaxtyping import Array
 
-from .arrays import AnyArray, eagerly, float_type, is_concrete, namespace, to_jax, view
+from .arrays import AnyArray, eagerly, extremes, float_type, is_concrete, namespace, to_jax, view
 
 LARGEST_RESULT = 2**30
 _PACKAGE = str(Path(__file__).parent.parent)
@@ -120,6 +120,8 @@ def as_finite(value: Any, name: str) -> AnyArray:
 def without_infinity(value: Any, name: str) -> AnyArray:
     """Numbers, where NaN marks a missing one."""
     array = as_numbers(value, name)
+    if isinstance(array, np.ndarray) and array.size and np.isfinite(extremes(array)).all():
+        return array
     return require(array, lambda x: ~namespace(x).isinf(x), name, "finite or NaN")
 
 

@@ -19,7 +19,7 @@ from jaxtyping import Array, PyTree
 
 from .arrays import AnyArray, adopt, eagerly, host_buffer, is_concrete, on_cpu, view
 from .padding import pad
-from .threads import on_threads
+from .threads import ONE_CORE_OPTIONS, on_threads
 
 # Numbers in a chunk's largest intermediate array: about a cache on a CPU, far more on a GPU.
 _CPU_BUDGET = 2**17
@@ -96,7 +96,7 @@ def _power_of_two(least: int) -> int:
     return 1 << (least - 1).bit_length()
 
 
-@functools.partial(jax.jit, static_argnums=0)
+@functools.partial(jax.jit, static_argnums=0, compiler_options=ONE_CORE_OPTIONS)
 def _one_chunk(task: _Task, rows: PyTree, shared: tuple) -> PyTree:
     return task(rows, shared)
 
