@@ -10,10 +10,10 @@ from jaxtyping import Array, Float, Int, PyTree
 
 from .._numerics.arrays import AnyArray, eagerly, is_concrete, own, to_jax, view
 from .._numerics.checks import as_count, as_positive, one_or_each
-from .._numerics.chunks import map_chunks, map_rows
+from .._numerics.chunks import BLOCK, in_blocks, map_chunks, map_rows
 from .._numerics.kernels import as_kernel
 from .._numerics.monotone import Bounds, clip
-from .._numerics.ordering import shifted, tally
+from .._numerics.ordering import positions, shifted, tally
 from .._numerics.padding import pad, padded_length, trim
 from .._numerics.precise import Precise
 from .._numerics.staging import everywhere, shortcut, staged, unfused
@@ -212,24 +212,32 @@ def _sharing_weights(
 
 
 def _sharing_kernel(rows: _Rows, bounds: Bounds, *, finish: Callable, method: Method) -> PyTree:
-    """Curves with their own holes in shared times, unless a hole leaves some window short."""
+    """Curves with their own holes in shared times. Any with a short window are redone alone."""
+    count = len(rows.values)
+    whole = jax.tree.map(lambda leaf: leaf[0], rows.sampling.without_holes())
+    common = _Rows(rows.values, whole, rows.bandwidth[0], None)
+    present = jnp.broadcast_to(rows.sampling.present, rows.values.shape)
+    windows = _locate((whole, None), method=method)
+    shared = _fit_rows(common, windows, bounds, present, finish=finish, method=method)
 
-    def shared() -> PyTree:
-        whole = jax.tree.map(lambda leaf: leaf[0], rows.sampling.without_holes())
-        common = _Rows(rows.values, whole, rows.bandwidth[0], None)
-        present = jnp.broadcast_to(rows.sampling.present, rows.values.shape)
-        windows = _locate((whole, None), method=method)
-        result, usage = _fit_rows(common, windows, bounds, present, finish=finish, method=method)
-        return result, None, usage
-
-    def apart() -> PyTree:
-        return map_rows(
-            _alone, rows, bounds, cost=4 * rows.values.shape[1], finish=finish, method=method
+    def redo(picked: Array) -> PyTree:
+        some = jax.tree.map(
+            lambda x: x if len(x) < count else jnp.take(x, picked, 0, mode="clip"), rows
         )
+        result, _, usage = map_rows(_alone, some, bounds, cost=1, finish=finish, method=method)
+        return result, usage
+
+    def skip(picked: Array) -> PyTree:
+        return jax.tree.map(lambda x: jnp.zeros((len(picked), *x.shape[1:]), x.dtype), shared)
 
     reach = 0.9 * method.kernel.core * jax.lax.stop_gradient(rows.bandwidth[0])
     filled = well_filled(rows.sampling, reach, method.degree + 1 + (method.leave_out is not None))
-    return jax.lax.cond(everywhere(filled), shared, apart)
+    queue = positions(~jnp.broadcast_to(filled, count))
+    redone = in_blocks(
+        lambda k: jax.lax.cond(everywhere(k[0] == count), skip, redo, k), queue, min(count, BLOCK)
+    )
+    result, usage = jax.tree.map(lambda x, new: x.at[queue].set(new, mode="drop"), shared, redone)
+    return result, None, usage
 
 
 def _alone(row: _Rows, bounds: Bounds, *, finish: Callable, method: Method) -> PyTree:
