@@ -1,6 +1,6 @@
 """Time every public estimator through each way of calling it, on inputs that nothing was tuned to.
 
-python benchmarks/calls.py [tiny large gappy ragged] [--only smooth denoise]
+python benchmarks/calls.py [tiny large gappy ragged tables] [--only smooth denoise]
 """
 
 import argparse
@@ -95,14 +95,45 @@ def measure(name, kind, transformations):
     row(name, *cells, *[""] * (6 - len(cells)))
 
 
+def measure_tables():
+    curves, x = make("large")
+    long = curves.to_frame()
+    shuffled = long.sample(frac=1, random_state=0)
+    text = shuffled.assign(id="p" + shuffled.id.astype(str))
+
+    def read(table):
+        return fda.Curves.from_frame(table, id="id", time="time", value="value")
+
+    laws = fda.exceedance(read(long))
+    people = long.drop_duplicates("id")[["id"]].assign(age=x, sex=np.where(x > 0.5, "f", "m"))
+    calls = {
+        "from_frame, in order": lambda: read(long).values,
+        "from_frame, shuffled": lambda: read(shuffled).values,
+        "from_frame, shuffled, text ids": lambda: read(text).values,
+        "pandas `pivot` alone, shuffled": lambda: shuffled.pivot(
+            index="id", columns="time", values="value"
+        ),
+        "global_frechet, arrays": lambda: fda.global_frechet(np.c_[x, x > 0.5], laws).prepared,
+        "global_frechet, formula": lambda: (
+            fda.global_frechet(people, laws, formula="age + sex").prepared
+        ),
+    }
+    header(f"Table of {len(long):,} rows", "Warm")
+    for name, call in calls.items():
+        row(name, duration(best_time(call, 0.2, 2)))
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("kinds", nargs="*", default=list(SIZES))
+    parser.add_argument("kinds", nargs="*", default=[*SIZES, "tables"])
     parser.add_argument("--only", nargs="+", default=list(CALLS))
     parser.add_argument("--plain", action="store_true", help="skip jit, vmap and grad")
     options = parser.parse_args()
     warnings.simplefilter("ignore", fda.JaxfdaWarning)
     for kind in options.kinds:
+        if kind == "tables":
+            measure_tables()
+            continue
         header(
             "{}, {} × {}".format(kind, *SIZES[kind]),
             "First",

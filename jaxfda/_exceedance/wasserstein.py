@@ -88,7 +88,9 @@ def frechet_mean(a: Exceedance, weights: Any = None, *, levels: int | None = Non
 def distance_levels(count: int | None, *batches: Exceedance) -> Float[AnyArray, " m"]:
     """The levels for the integral. A handful would misjudge the lines between them."""
     levels = choose_levels(count, _DISTANCE_LEVELS, *batches)
-    return midpoints(_DISTANCE_LEVELS) if count is None and len(levels) < _FEW_LEVELS else levels
+    return (
+        midpoints(_DISTANCE_LEVELS) if count is None and 1 < len(levels) < _FEW_LEVELS else levels
+    )
 
 
 def warn_of_missing(batch: Exceedance, result: str) -> None:
