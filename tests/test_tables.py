@@ -60,6 +60,14 @@ def test_ambiguous_tables_name_the_column(reader, text, message):
         read(reader(text))
 
 
+def test_readings_at_one_time_do_not_depend_on_the_order_of_rows():
+    table = pd.DataFrame(
+        {"who": [1, 1, 1, 1, 2], "when": [1, 0, 1, 2, 0], "level": [5, 9, 3, 1, 7]}
+    )
+    for rows in (table, table[::-1]):
+        assert_array_equal(read(rows).values[0], [9, 3, 5, 1])
+
+
 def test_spellings_of_ids_and_headers():
     text = (
         CLEAN.replace("\na,", "\n\u00e9,", 1)

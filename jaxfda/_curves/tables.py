@@ -89,9 +89,9 @@ def read_long_table(
     frame: Any, id: str | Sequence[str], time: str, value: str, unit: str | None
 ) -> tuple[np.ndarray, np.ndarray, Labels, str | None]:
     """Values and times with a row for each id, the ids, and the unit of time."""
-    columns = tuple(id) if isinstance(id, list | tuple) else (id,)
-    table = as_table(frame, "frame", (*columns, time))  # pyright: ignore
-    keys = [column(table, name) for name in columns]  # pyright: ignore
+    columns: Any = tuple(id) if isinstance(id, list | tuple) else (id,)
+    table = as_table(frame, "frame", (*columns, time))
+    keys = [column(table, name) for name in columns]
     values = as_numbers(column(table, value), value)
     times, unit = as_times(column(table, time), time, unit)
 
@@ -106,15 +106,20 @@ def read_long_table(
         named &= ~is_blank(key)
     if not named.any():
         raise ValueError("`frame` has no readings.")
-    codes, ids = read_ids([key[named] for key in keys], columns)  # pyright: ignore
+    codes, ids = read_ids([key[named] for key in keys], columns)
 
-    # Readings at one time go in order of value, so that the order of rows cannot matter.
     kept = has_value[named]
-    codes, values, times = codes[kept], values[named][kept], times[named][kept]
-    tidy = ((np.diff(codes) > 0) | ((np.diff(codes) == 0) & (np.diff(times) > 0))).all()
-    order = slice(None) if tidy else np.lexsort((values, times, codes))
-    lengths = np.bincount(codes, minlength=len(ids))
-    return pack(values[order], lengths), pack(times[order], lengths), Labels(ids, columns), unit  # pyright: ignore
+    # The narrowest type lets NumPy sort by radix, and short rows then sort far faster than one
+    # column.
+    order = np.argsort(codes[kept].astype(np.min_scalar_type(len(ids))), kind="stable")
+    lengths = np.bincount(codes[kept], minlength=len(ids))
+    values, times = (pack(x[named][kept][order], lengths) for x in (values, times))
+    order = np.argsort(times)
+    if (np.diff(np.take_along_axis(times, order, 1)) == 0).any():
+        # Readings at one time go in order of value, so that the order of rows cannot matter.
+        order = np.lexsort((values, times))
+    values, times = (np.take_along_axis(x, order, 1) for x in (values, times))
+    return values, times, Labels(ids, columns), unit
 
 
 def long_frame(
