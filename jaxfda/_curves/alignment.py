@@ -4,7 +4,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from .._numerics.arrays import epsilon, is_concrete, view
+from .._numerics.arrays import epsilon, is_concrete, numpy_for, view
 from .._numerics.chunks import map_rows
 from .._numerics.linear import ratio
 from .._numerics.ordering import at, bisect, positions
@@ -29,7 +29,7 @@ def common_grid(sampling: Sampling) -> Precise:
 
 def joint_grid(sampling: Sampling, count: int) -> Precise:
     """Equal steps from the earliest reading of any curve to the latest."""
-    xp = np if is_concrete(sampling) else jnp
+    xp = numpy_for(sampling)
     ends = equally_spaced(sampling, 2).times.map(xp.asarray)
     elapsed = xp.where(xp.asarray(sampling.span)[:, None] > 0, ends.value, np.nan)
     rows = (

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int, PyTree
 
-from .._numerics.arrays import AnyArray, eagerly, is_concrete, own, to_jax, view
+from .._numerics.arrays import AnyArray, eagerly, is_concrete, numpy_for, own, to_jax, view
 from .._numerics.checks import as_count, as_positive, one_or_each
 from .._numerics.chunks import BLOCK, in_blocks, map_chunks, map_rows
 from .._numerics.kernels import as_kernel
@@ -36,7 +36,7 @@ class Grid(NamedTuple):
 
     @staticmethod
     def at(times: AnyArray) -> "Grid":
-        xp = np if is_concrete(times) else jnp
+        xp = numpy_for(times)
         times = xp.sort(xp.asarray(jax.lax.stop_gradient(times) if xp is jnp else times))
         spacing = xp.median(xp.diff(times)) if len(times) > 1 else np.nan
         return Grid(Precise.of(times[None]), own(xp.asarray([spacing], float)))
@@ -73,7 +73,7 @@ def as_bandwidth(bandwidth: Any, curves: Curves) -> Float[Array, "*n"]:
 
 def equally_spaced(sampling: Sampling, count: int) -> Grid:
     """`count` times from each curve's first reading to its last."""
-    xp: Any = np if is_concrete(sampling) else jnp
+    xp = numpy_for(sampling)
     present = xp.asarray(sampling.present)
     ends = xp.argmax(present, 1), present.shape[1] - 1 - xp.argmax(present[:, ::-1], 1)
     times = sampling.times.map(xp.asarray)

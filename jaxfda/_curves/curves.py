@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from .._numerics.arrays import AnyArray, is_concrete, take_rows, to_jax
+from .._numerics.arrays import AnyArray, is_concrete, numpy_for, take_rows, to_jax
 from .._numerics.checks import as_numbers, flagged
 from .._numerics.labels import Labels
 from .readings import from_arrays, pack
@@ -175,7 +175,7 @@ class Curves(eqx.Module):
         times = self.sampling.times.value
         if self.on_grid:
             return times[0]
-        return (np if is_concrete(times) else jnp).broadcast_to(times, self.values.shape)
+        return numpy_for(times).broadcast_to(times, self.values.shape)
 
     @property
     def ids(self) -> np.ndarray:
@@ -230,4 +230,4 @@ def as_curves(curves: Any, name: str = "curves") -> Curves:
 
 def _joined(rows: list[AnyArray]) -> AnyArray:
     filled = [row for row in rows if len(row)] or rows
-    return (np if is_concrete(filled) else jnp).concatenate(filled)
+    return numpy_for(filled).concatenate(filled)

@@ -14,6 +14,7 @@ from .._numerics.arrays import (
     extremes,
     float_type,
     is_concrete,
+    numpy_for,
     own,
     to_jax,
 )
@@ -78,7 +79,7 @@ def _sorted_by_time(values: AnyArray, times: np.ndarray) -> tuple[AnyArray, np.n
     if ((times[:, 1:] >= times[:, :-1]) | np.isnan(times[:, 1:])).all():
         return values, times
     order = np.argsort(times, axis=1, kind="stable")
-    xp = np if is_concrete(values) else jnp
+    xp = numpy_for(values)
     return xp.take_along_axis(xp.asarray(values), order, 1), np.take_along_axis(times, order, 1)
 
 
@@ -133,7 +134,7 @@ def _timed(
     """Make sure that every reading has a finite time."""
     if is_concrete(times) and np.isfinite(times).all():
         return values, present
-    xp = np if is_concrete((present, times)) else jnp
+    xp = numpy_for((present, times))
     untimed = (xp.isinf(times) | (present & xp.isnan(times))).any(1)
     if not is_concrete(untimed):
         return jnp.where(untimed[:, None], jnp.nan, values), present & ~untimed[:, None]

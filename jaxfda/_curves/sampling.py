@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, PyTree
 
-from .._numerics.arrays import AnyArray, float_type, is_concrete, own, view
+from .._numerics.arrays import AnyArray, float_type, is_concrete, numpy_for, own, view
 from .._numerics.chunks import map_rows
 from .._numerics.ordering import at, latest, median, positions, running_count, shifted
 from .._numerics.padding import pad, padded_length, trim
@@ -174,7 +174,7 @@ def _medians_of_five(spacings: Float[Array, " N"]) -> Float[Array, " N+6"]:
 
 def too_coarse(times: AnyArray, sampling: Sampling) -> Bool[AnyArray, " #n"]:
     """Whether times that came as float32 have lost too much of their spacing to rounding."""
-    xp = np if is_concrete((times, sampling)) else jnp
+    xp = numpy_for((times, sampling))
     size = xp.max(xp.nan_to_num(xp.abs(xp.asarray(times, float_type()))), axis=1)
     rounding, spacing = xp.spacing(size.astype(times.dtype)), xp.asarray(sampling.spacing)
     # Without an offset to remove, rounding matters only once it reaches the spacing itself.

@@ -3,7 +3,7 @@
 import dataclasses
 from typing import Any, NamedTuple
 
-import jax
+import equinox as eqx
 import narwhals as nw
 import numpy as np
 from jaxtyping import Array, Float
@@ -15,6 +15,7 @@ from .._numerics.arrays import AnyArray, is_concrete, own
 from .._numerics.checks import as_array, as_finite, is_table, listing
 from .._numerics.labels import Labels
 from .._numerics.precise import Precise
+from .._numerics.records import Record
 from .formulas import Coding
 
 
@@ -30,13 +31,11 @@ class _Columns:
         return tuple(range(self.count)) if self.coding is None else self.coding.names
 
 
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True, eq=False)
-class Design:
+class Design(Record):
     """Reads covariates as a fit's own were read, measured from the first of those."""
 
     origin: Precise
-    columns: _Columns = dataclasses.field(metadata={"static": True})
+    columns: _Columns = eqx.field(static=True)
 
     def read(self, x: Any) -> Float[Array, "k p"]:
         count, coding = self.columns.count, self.columns.coding
@@ -145,7 +144,7 @@ def paired(x: Any, labels: Labels) -> Any:
 
 def _framed(x: Any, id_columns: tuple[str, ...]) -> Any:
     """A lone column as a table, if it holds categories or is indexed by the curves' ids."""
-    if nw.dependencies.is_into_series(x):
+    if not isinstance(x, np.ndarray) and nw.dependencies.is_into_series(x):
         if (
             is_indexed_by_id(x, id_columns)
             or not nw.from_native(x, series_only=True).dtype.is_numeric()

@@ -37,7 +37,7 @@ from .._numerics.checks import (
 from .._numerics.chunks import BLOCK, map_rows
 from .._numerics.labels import Labels
 from .._numerics.linear import ratio
-from .laws import Law, Piecewise, Table, stored_levels
+from .laws import Law, Piecewise, Soft, Table, stored_levels
 
 LEVELS = 200
 _DELTA_SHARE = 0.05
@@ -91,7 +91,7 @@ class Exceedance(eqx.Module):
             unordered = ~(xp.diff(levels) > 0).all() | xp.isnan(levels).any()
             if len(flagged(unordered)):
                 raise ValueError("`levels` must increase.")
-            falling, absent = _faults(array)
+            array, falling, absent = _faults(array)
             if len(rows := flagged(falling)):
                 raise ValueError(
                     f"`values` must not decrease along a row, but do for {labels.name(rows)}. "
@@ -118,7 +118,7 @@ class Exceedance(eqx.Module):
             >>> fda.Exceedance.from_samples(field, weights=[[1, 2], [1, 2]]).survival(3).tolist()
             [0.75]
         """
-        array = _as_batch(values)
+        array = _without_infinite_rows(_as_batch(values))
         weights = as_numbers(1.0 if weights is None else weights, "weights")
         weights = require(
             weights, lambda w: (w >= 0) & (w < np.inf), "weights", "finite and non-negative"
@@ -153,30 +153,30 @@ class Exceedance(eqx.Module):
 
     def survival(self, u: Any) -> Float[Array, "n *m"]:
         """S(u), the share of observed time at or above u, exact for the interpolated curve."""
-        return self._ask(_survival, as_thresholds(u, "u"))
+        return _ask(self, _survival, as_thresholds(u, "u"))
 
     def cdf(self, u: Any) -> Float[Array, "n *m"]:
         """F(u) = 1 − S(u), the share of observed time strictly below u."""
-        return self._ask(_cdf, as_thresholds(u, "u"))
+        return _ask(self, _cdf, as_thresholds(u, "u"))
 
     def time_above(self, u: Any) -> Float[Array, "n *m"]:
         """The time at or above u."""
-        return self._ask(_time_above, as_thresholds(u, "u"))
+        return _ask(self, _time_above, as_thresholds(u, "u"))
 
     def time_below(self, u: Any) -> Float[Array, "n *m"]:
         """The time strictly below u."""
-        return self._ask(_time_below, as_thresholds(u, "u"))
+        return _ask(self, _time_below, as_thresholds(u, "u"))
 
     def time_between(self, low: Any, high: Any) -> Float[Array, "n *m"]:
         """The time from `low` to `high`, both included, such as glucose time in range."""
         low, high = as_thresholds(low, "low"), as_thresholds(high, "high")
         if is_concrete((low, high)) and np.any(np.asarray(low) > np.asarray(high)):
             raise ValueError("`low` must not exceed `high`.")
-        return self._ask(_time_between, low, high)
+        return _ask(self, _time_between, low, high)
 
     def quantile(self, q: Any) -> Float[Array, "n *m"]:
         """Q(q), the least value that the curve is at or below for a share q of the time."""
-        return self._ask(_quantile, _as_levels(q, "q"))
+        return _ask(self, _quantile, _as_levels(q, "q"))
 
     def density(self, u: Any, delta: Any = None) -> Float[Array, "n *m"]:
         """The difference quotient (F(u + δ) − F(u − δ)) / 2δ, eq. 15 of the exceedance paper.
@@ -184,11 +184,11 @@ class Exceedance(eqx.Module):
         Near the ends of a curve's range the interval is cut to that range, and outside it the
         density is 0. δ defaults to 5% of the range.
         """
-        return self._ask(_density, as_thresholds(u, "u"), *_as_delta(delta))
+        return _ask(self, _density, as_thresholds(u, "u"), *_as_delta(delta))
 
     def force_of_centrality(self, u: Any, delta: Any = None) -> Float[Array, "n *m"]:
         """`density` / `survival`: how fast time above u falls as u rises. NaN where S(u) = 0."""
-        return self._ask(_force, as_thresholds(u, "u"), *_as_delta(delta))
+        return _ask(self, _force, as_thresholds(u, "u"), *_as_delta(delta))
 
     def to_frame(self, u: Any, *, backend: str = "pandas") -> Any:
         """A long table of id, `threshold`, `survival`, `time_above` and `duration`.
@@ -217,22 +217,20 @@ class Exceedance(eqx.Module):
     def __repr__(self) -> str:
         return f"Exceedance({len(self):,} distribution{'s' * (len(self) > 1)})"
 
-    def _ask(self, question: Callable[..., Array], *arguments: AnyArray) -> Array:
-        shape = np.broadcast_shapes(*(x.shape for x in arguments))
-        check_size((len(self), *shape), "The result", "Ask about fewer curves or values at once.")
-        with eagerly(arguments):
-            flat = [own(namespace(x).broadcast_to(x, shape).reshape(-1)) for x in arguments]
-        cost = self.law.width * (1 if question is _tabulate else min(len(flat[0]), BLOCK)) + len(
-            flat[0]
-        )
-        return map_rows(
-            _answer,
-            (self.law.padded(), self.duration),
-            flat,
-            cost=cost,
-            question=question,
-            shape=shape,
-        )
+
+def _ask(batch: Exceedance, question: Callable[..., Array], *arguments: AnyArray) -> Array:
+    shape = np.broadcast_shapes(*(x.shape for x in arguments))
+    check_size((len(batch), *shape), "The result", "Ask about fewer curves or values at once.")
+    with eagerly(arguments):
+        flat = [own(namespace(x).broadcast_to(x, shape).reshape(-1)) for x in arguments]
+    at_once = (
+        1
+        if question in (_tabulate, _quantile) and not isinstance(batch.law, Soft)
+        else min(len(flat[0]), BLOCK)
+    )
+    cost = batch.law.width * at_once + len(flat[0])
+    rows = batch.law.padded(), batch.duration
+    return map_rows(_answer, rows, flat, cost=cost, question=question, shape=shape)
 
 
 def as_exceedance(value: Any, name: str) -> Exceedance:
@@ -268,32 +266,39 @@ def tabulate(batch: Exceedance, levels: Float[AnyArray, " m"]) -> Float[Array, "
     known = is_concrete((stored, levels, batch.duration)) and not len(missing(batch.duration))
     if isinstance(batch.law, Table) and known and np.array_equal(view(batch.law.levels)[0], levels):
         return batch.law.quantiles
-    return batch._ask(_tabulate, levels)
+    return _ask(batch, _tabulate, levels)
 
 
 def _as_batch(values: Any) -> AnyArray:
     array = as_numbers(values, "values")
     if array.ndim == 0 or array.size == 0:
         raise ValueError(f"`values` must hold at least one row, but has shape {array.shape}.")
-    array = array[None] if array.ndim == 1 else array
+    return array[None] if array.ndim == 1 else array
+
+
+def _without_infinite_rows(array: AnyArray) -> AnyArray:
     if is_concrete(array):
         return without_infinity(array, "values")
     return jnp.where(jnp.isinf(array).any(range(1, array.ndim), keepdims=True), jnp.nan, array)
 
 
-def _faults(quantiles: AnyArray) -> tuple[AnyArray, AnyArray]:
-    """Which rows decrease by more than rounding, and which hold a NaN."""
+def _faults(quantiles: AnyArray) -> tuple[AnyArray, AnyArray, AnyArray]:
+    """The rows without infinities; which decrease by more than rounding; and which hold a NaN."""
     xp = namespace(quantiles)
-    if xp is np:  # The usual case takes one pass over the flattened rows.
+    if xp is np:  # The usual case takes one pass: rows that rise between finite ends are finite.
         flat, length = quantiles.reshape(-1), quantiles.shape[1]
         rising = flat[1:] >= flat[:-1]
         rising[length - 1 :: length] = True
-        if rising.all():
-            return np.zeros(len(quantiles), bool), np.isnan(quantiles[:, 0])
+        if (
+            rising.all()
+            and np.isfinite(quantiles[:, 0]).all()
+            and np.isfinite(quantiles[:, -1]).all()
+        ):
+            return quantiles, *np.zeros((2, len(quantiles)), bool)
+    quantiles = _without_infinite_rows(quantiles)
     drop = xp.diff(quantiles, axis=1).min(1, initial=0) + 0 * quantiles[:, 0]
-    return drop < -(epsilon() ** 0.6) * xp.maximum(
-        abs(quantiles[:, 0]), abs(quantiles[:, -1])
-    ), xp.isnan(drop)
+    size = xp.maximum(abs(quantiles[:, 0]), abs(quantiles[:, -1]))
+    return quantiles, drop < -(epsilon() ** 0.6) * size, xp.isnan(drop)
 
 
 def _as_levels(value: Any, name: str) -> AnyArray:

@@ -29,6 +29,7 @@ from .._numerics.labels import Labels, group_codes
 from .._numerics.linear import ratio, weighted_mean
 from .._numerics.monotone import Bounds, project
 from .._numerics.padding import pad, padded_length
+from .._numerics.records import Record
 from .._numerics.staging import compiled, staged
 from .covariates import Design, read_covariates
 from .exceedance import LEVELS, Exceedance, as_exceedance, as_thresholds, choose_levels, tabulate
@@ -59,7 +60,7 @@ class Sample(NamedTuple):
     space: Space
 
 
-class Smoother(eqx.Module):
+class Smoother(Record, abc.ABC):
     """A way of averaging the training curves at new covariates."""
 
     @abc.abstractmethod
@@ -108,7 +109,9 @@ class FrechetFit(eqx.Module):
         quantiles, valid = map_chunks(_predict, x, *shared, cost=self.smoother.cost(self.sample))
         _warn_of_unreached(valid)
         law = Table(quantiles, view(self.sample.space.levels)[None])
-        return Exceedance(law, self._times(valid, duration), valid, Labels.of(None, len(x)))
+        return Exceedance(
+            law, _in_time(valid, duration, self.sample), valid, Labels.of(None, len(x))
+        )
 
     def expected_survival(self, x: Any, u: Any) -> Float[Array, "k *m"]:
         """The mean share of time at or above u among curves at each x.
@@ -131,7 +134,7 @@ class FrechetFit(eqx.Module):
 
     def expected_time_above(self, x: Any, u: Any, *, duration: Any = None) -> Float[Array, "k *m"]:
         """`expected_survival` times `duration`, by default the training curves' mean duration."""
-        return self._times(self.expected_survival(x, u), duration)
+        return _in_time(self.expected_survival(x, u), duration, self.sample)
 
     @property
     def r_squared(self) -> Float[Array, ""]:
@@ -162,18 +165,20 @@ class FrechetFit(eqx.Module):
         covariates = listing(self.design.columns.names, "covariate")
         return f"{type(self).__name__}({len(self.exceedances):,} curves, {covariates})"
 
-    def _times(self, shares: Array, duration: Any) -> Array:
-        with eagerly((shares, duration, self.sample)):
-            if duration is None:
-                weights = view(self.sample.weights)
-                duration = (weights * view(self.sample.duration)).sum() / weights.sum()
-            else:
-                duration = one_or_each(
-                    as_positive(duration, "duration"), len(shares), "duration", "prediction"
-                )
-            return to_jax(
-                view(shares) * namespace(duration).reshape(duration, (-1, *[1] * (shares.ndim - 1)))
+
+def _in_time(shares: Array, duration: Any, sample: Sample) -> Array:
+    """Shares of `duration`, or of the training curves' mean duration."""
+    with eagerly((shares, duration, sample)):
+        if duration is None:
+            weights = view(sample.weights)
+            duration = (weights * view(sample.duration)).sum() / weights.sum()
+        else:
+            duration = one_or_each(
+                as_positive(duration, "duration"), len(shares), "duration", "prediction"
             )
+        return to_jax(
+            view(shares) * namespace(duration).reshape(duration, (-1, *[1] * (shares.ndim - 1)))
+        )
 
 
 def gather(
@@ -197,7 +202,7 @@ def gather(
     weights, groups = as_weights(weights, len(batch)), group_codes(groups, len(batch))
     bounds, grid = as_bounds(lower, upper), choose_levels(levels, LEVELS, batch)
     if is_concrete((offsets, weights)):
-        _check_variation(np.asarray(offsets)[usable & (weights > 0)], design)
+        _check_variation(np.compress(usable & (weights > 0), np.asarray(offsets), 0), design)
     quantiles = tabulate(batch, grid)
     size = padded_length(quantiles, 0)
     rows = [pad(x, size, 0) for x in (offsets, quantiles, batch.duration, weights)]
@@ -226,11 +231,7 @@ def _check_variation(x: np.ndarray, design: Design) -> None:
             f"{len(x)}."
         )
     x = np.array(x.T, np.float64, order="C")
-    if constant := [
-        name
-        for name, column in zip(design.columns.names, x, strict=True)
-        if column.min() == column.max()
-    ]:
+    if constant := [design.columns.names[k] for k in flagged(x.min(1) == x.max(1))]:
         raise ValueError(
             f"`x` is constant in {listing(constant, 'column')}, so no effect can be estimated. "
             "Drop it."
@@ -238,6 +239,12 @@ def _check_variation(x: np.ndarray, design: Design) -> None:
     if len(x) == 1:
         return
     x -= x.mean(1, keepdims=True)
+    gram = x @ x.T
+    lengths = np.sqrt(gram.diagonal())
+    if (
+        np.linalg.det(gram / lengths / lengths[:, None]) > 1e-4
+    ):  # Too far from collinear to look closer.
+        return
     triangle = np.linalg.qr(x.T, "r")
     triangle /= np.linalg.norm(triangle, axis=0)
     if len(dependent := flagged(np.abs(np.diagonal(triangle)) < collinearity_tolerance())):

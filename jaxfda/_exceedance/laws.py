@@ -16,6 +16,7 @@ from .._numerics.chunks import in_blocks
 from .._numerics.linear import ratio
 from .._numerics.ordering import at, count_below, shifted
 from .._numerics.padding import pad, padded_length
+from .._numerics.records import Record
 from .inversion import binned_quantiles, exact_quantiles, smooth_quantiles
 from .segments import Segments, share_above, soft_share_above
 
@@ -23,7 +24,7 @@ from .segments import Segments, share_above, soft_share_above
 _MOST_SORTED = 256
 
 
-class Law(eqx.Module):
+class Law(Record, abc.ABC):
     @abc.abstractmethod
     def segments(self) -> Segments: ...
 

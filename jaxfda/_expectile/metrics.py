@@ -8,12 +8,11 @@ from typing import Any, NamedTuple
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jaxtyping import Array, Bool, Float
 
 from .._curves.alignment import align, common_grid
 from .._curves.curves import Curves, as_curves
-from .._numerics.arrays import AnyArray, eagerly, epsilon, is_concrete, own, view
+from .._numerics.arrays import AnyArray, eagerly, epsilon, is_concrete, numpy_for, own, view
 from .._numerics.checks import as_count, check_size
 from .._numerics.chunks import map_rows
 from .._numerics.components import principal_axes
@@ -46,7 +45,7 @@ class Metric(eqx.Module):
 
     def prepare(self, times: Float[AnyArray, " N"]) -> Any:
         """What the metric needs from the grid alone: here the roots of the trapezoid weights."""
-        xp = np if is_concrete(times) else jnp
+        xp = numpy_for(times)
         steps = xp.diff(times)
         return xp.sqrt((xp.pad(steps, (1, 0)) + xp.pad(steps, (0, 1))) / 2)
 
@@ -97,7 +96,7 @@ class PCAMetric(Metric):
     centre: bool = eqx.field(static=True, default=True)
 
     def prepare(self, times: AnyArray) -> Any:
-        xp = np if is_concrete(times) else jnp
+        xp = numpy_for(times)
         return super().prepare(times) if self.centre else xp.sqrt(xp.asarray(xp.gradient(times)))
 
     def learn(self, prepared: Array, values: Array, used: Array, axes: int) -> tuple[Array, Array]:

@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
@@ -12,6 +11,7 @@ from .._numerics.arrays import epsilon
 from .._numerics.kernels import Kernel
 from .._numerics.linear import ratio
 from .._numerics.ordering import at, kth_bounds, positions, tally
+from .._numerics.records import Record
 from .metrics import squared_distances
 
 Pairwise = Callable[[Array, Array], Array]
@@ -39,7 +39,7 @@ class Training(NamedTuple):
     resolution: Float[Array, " q"]
 
 
-class Geometry(eqx.Module):
+class Geometry(Record):
     """How far apart two curves are, and in which direction. None means the built-in way."""
 
     metric: Pairwise | None

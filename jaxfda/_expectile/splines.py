@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Float
 
-from .._numerics.arrays import AnyArray, is_concrete
+from .._numerics.arrays import AnyArray, is_concrete, numpy_for
 
 
 def derivative_basis(
@@ -16,7 +16,7 @@ def derivative_basis(
 
     The modes' derivatives are orthogonal too (Demmler and Reinsch's basis). `times` start at 0.
     """
-    xp = np if is_concrete(times) else jnp
+    xp = numpy_for(times)
     degree, spans = order + 2, knots + 1
     # Three Gauss–Legendre nodes on each span integrate the square of a quadratic exactly.
     nodes, weights = np.polynomial.legendre.leggauss(3)

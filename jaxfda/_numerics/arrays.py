@@ -64,6 +64,11 @@ def namespace(*arrays: AnyArray) -> Any:
     return jnp if any(isinstance(array, jax.Array) for array in arrays) else np
 
 
+def numpy_for(tree: PyTree) -> Any:
+    """NumPy unless something here is traced, for light work that is worth a trip to the host."""
+    return np if is_concrete(tree) else jnp
+
+
 def host_buffer(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
     """Memory for `adopt`. NumPy asks for huge pages, so filling it is several times faster."""
     if math.prod(shape) < _SMALL:

@@ -109,12 +109,17 @@ def _across_cores(task: _Task, size: int, rows: PyTree, shared: tuple) -> PyTree
     leaves, structure = jax.tree.flatten(rows)
     leaves = [view(leaf) if len(leaf) == count else leaf for leaf in leaves]
 
+    def run(start: int) -> PyTree:
+        chunk = [pad(x[start : start + size], size) if len(x) == count else x for x in leaves]
+        return _one_chunk(task, structure.unflatten(chunk), shared)
+
+    if size > count:
+        return adopt(jax.tree.map(lambda part: np.asarray(part)[:count], run(0)))
     results: list[PyTree] = []
     allocating = threading.Lock()
 
     def compute(start: int) -> None:
-        chunk = [pad(x[start : start + size], size) if len(x) == count else x for x in leaves]
-        parts, shape = jax.tree.flatten(_one_chunk(task, structure.unflatten(chunk), shared))
+        parts, shape = jax.tree.flatten(run(start))
         with allocating:  # The first chunk to finish shows what the results look like.
             if not results:
                 results.extend(

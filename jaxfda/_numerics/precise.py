@@ -5,7 +5,6 @@ when a record spans a year of five-minute readings, so a concrete float64 is kep
 parts that sum to it exactly, and differences are taken part by part.
 """
 
-import dataclasses
 import functools
 import itertools
 import operator
@@ -17,11 +16,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from .arrays import AnyArray, float_type, is_concrete
+from .records import Record
 
 
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True, eq=False)
-class Precise:
+class Precise(Record):
     """An array held as a sum of parts, largest first."""
 
     parts: tuple[AnyArray, ...]
