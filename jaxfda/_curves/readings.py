@@ -98,7 +98,7 @@ def _checked(raw: AnyArray, labels: Labels, name: str) -> tuple[Array, np.ndarra
     """Concrete values in the working precision, and which of them are present."""
     with np.errstate(over="ignore"):
         kept = own(raw)
-    values = spread_rows(kept if isinstance(kept, jax.Array) else adopt(kept))
+    values = spread_rows(adopt(kept))
     known = np.asarray(kept)
     low, high = extremes(known)
     present = np.ones((1, known.shape[1]), bool)

@@ -152,7 +152,7 @@ def _padded_row(curves: Curves, interpolation: str) -> _Row:
     batch = exceedance(curves, interpolation=interpolation)
     law = batch.law.padded()
     assert isinstance(law, Piecewise)
-    return _Row(law, batch.duration, curves.sampling.padded(law.width))
+    return _Row(law, batch.observed.duration, curves.sampling.padded(law.width))
 
 
 def _spells(row: _Row, thresholds: Array, least: Array) -> Spells:

@@ -1,7 +1,7 @@
 """A batch of exceedance distributions, and the questions that it answers."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax
@@ -12,13 +12,13 @@ from jaxtyping import Array, Float
 from .._curves.tables import long_frame
 from .._numerics.arrays import (
     AnyArray,
+    adopt,
     eagerly,
     epsilon,
     is_concrete,
     namespace,
     own,
     take_rows,
-    to_jax,
     view,
 )
 from .._numerics.checks import (
@@ -43,20 +43,20 @@ LEVELS = 200
 _DELTA_SHARE = 0.05
 
 
+class Observed(NamedTuple):
+    duration: Float[AnyArray, " n"]
+    coverage: Float[AnyArray, " n"]
+
+
 class Exceedance(eqx.Module):
     """n distributions, each of the values that one curve takes over its observed time.
 
     Methods give shape `(n,)` for a scalar argument and `(n, m)` for m of them. A curve with no
     observed time gives NaN. Index with a slice, mask or array of positions to select curves.
-
-    Attributes:
-        duration: Each curve's observed time.
-        coverage: That time as a share of the curve's span.
     """
 
     law: Law
-    duration: Float[Array, " n"]
-    coverage: Float[Array, " n"]
+    observed: Observed
     labels: Labels = eqx.field(static=True)
 
     @staticmethod
@@ -99,7 +99,7 @@ class Exceedance(eqx.Module):
                 )
             valid = xp.where(falling | unordered | absent, np.nan, 1.0)
             law = Table(own(array), own(levels[None]))
-            return Exceedance(law, to_jax(valid * duration), to_jax(valid), labels)
+            return Exceedance(law, Observed(own(valid * duration), own(valid)), labels)
 
     @staticmethod
     def from_samples(values: Any, weights: Any = None, *, ids: Any = None) -> "Exceedance":
@@ -138,13 +138,25 @@ class Exceedance(eqx.Module):
             total = observed.sum(1)
             duration = xp.where(total > 0, total, np.nan)
             law = Piecewise(own(xp.where(xp.isnan(array), 0, array)), own(observed), linear=False)
-            result = Exceedance(law, to_jax(duration), to_jax(duration / weights.sum(1)), labels)
-        if len(empty := missing(result.duration)):
+            result = Exceedance(
+                law, Observed(own(duration), own(duration / weights.sum(1))), labels
+            )
+        if len(empty := missing(result.observed.duration)):
             warn(
                 f"The exceedance is NaN for {labels.name(empty)}: no value with any weight is "
                 "present."
             )
         return result
+
+    @property
+    def duration(self) -> Float[Array, " n"]:
+        """Each curve's observed time."""
+        return adopt(self.observed.duration)
+
+    @property
+    def coverage(self) -> Float[Array, " n"]:
+        """That time as a share of the curve's span."""
+        return adopt(self.observed.coverage)
 
     @property
     def ids(self) -> np.ndarray:
@@ -210,15 +222,15 @@ class Exceedance(eqx.Module):
 
     def __getitem__(self, index: Any) -> "Exceedance":
         rows, labels = self.labels.select(index)
-        return Exceedance(
-            *take_rows((self.law, self.duration, self.coverage), rows, len(self)), labels
-        )
+        return Exceedance(*take_rows((self.law, self.observed), rows, len(self)), labels)
 
     def __repr__(self) -> str:
         return f"Exceedance({len(self):,} distribution{'s' * (len(self) > 1)})"
 
 
-def _ask(batch: Exceedance, question: Callable[..., Array], *arguments: AnyArray) -> Array:
+def _ask(
+    batch: Exceedance, question: Callable[..., Array], *arguments: AnyArray, internal: bool = False
+) -> Array:
     shape = np.broadcast_shapes(*(x.shape for x in arguments))
     check_size((len(batch), *shape), "The result", "Ask about fewer curves or values at once.")
     with eagerly(arguments):
@@ -229,8 +241,10 @@ def _ask(batch: Exceedance, question: Callable[..., Array], *arguments: AnyArray
         else min(len(flat[0]), BLOCK)
     )
     cost = batch.law.width * at_once + len(flat[0])
-    rows = batch.law.padded(), batch.duration
-    return map_rows(_answer, rows, flat, cost=cost, question=question, shape=shape)
+    rows = batch.law.padded(), batch.observed.duration
+    return map_rows(
+        _answer, rows, flat, cost=cost, internal=internal, question=question, shape=shape
+    )
 
 
 def as_exceedance(value: Any, name: str) -> Exceedance:
@@ -260,13 +274,15 @@ def choose_levels(count: int | None, default: int, *batches: Exceedance) -> Floa
     return midpoints(default if count is None else as_count(count, "levels", 1))
 
 
-def tabulate(batch: Exceedance, levels: Float[AnyArray, " m"]) -> Float[Array, "n m"]:
+def tabulate(batch: Exceedance, levels: Float[AnyArray, " m"]) -> Float[AnyArray, "n m"]:
     """Every curve's quantiles, the quick way. Missing curves hold NaN."""
     stored = stored_levels(batch.law)
-    known = is_concrete((stored, levels, batch.duration)) and not len(missing(batch.duration))
+    known = is_concrete((stored, levels, batch.observed.duration)) and not len(
+        missing(batch.observed.duration)
+    )
     if isinstance(batch.law, Table) and known and np.array_equal(view(batch.law.levels)[0], levels):
         return batch.law.quantiles
-    return _ask(batch, _tabulate, levels)
+    return _ask(batch, _tabulate, levels, internal=True)
 
 
 def _as_batch(values: Any) -> AnyArray:

@@ -5,6 +5,7 @@ non-decreasing functions. They differ only in their weights, which a `Smoother` 
 """
 
 import abc
+from collections.abc import Callable
 from typing import Any, NamedTuple, Self
 
 import equinox as eqx
@@ -12,7 +13,18 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int, PyTree
 
-from .._numerics.arrays import eagerly, epsilon, is_concrete, namespace, own, to_jax, view
+from .._numerics.arrays import (
+    AnyArray,
+    adopt,
+    eagerly,
+    epsilon,
+    is_concrete,
+    namespace,
+    own,
+    take_rows,
+    to_jax,
+    view,
+)
 from .._numerics.checks import (
     as_bounds,
     as_positive,
@@ -32,7 +44,15 @@ from .._numerics.padding import pad, padded_length
 from .._numerics.records import Record
 from .._numerics.staging import compiled, staged
 from .covariates import Design, read_covariates
-from .exceedance import LEVELS, Exceedance, as_exceedance, as_thresholds, choose_levels, tabulate
+from .exceedance import (
+    LEVELS,
+    Exceedance,
+    Observed,
+    as_exceedance,
+    as_thresholds,
+    choose_levels,
+    tabulate,
+)
 from .laws import Table
 from .wasserstein import squared_distance, warn_of_missing
 
@@ -78,6 +98,10 @@ class Smoother(Record, abc.ABC):
     def cost(self, sample: Sample) -> int:
         """The size of one prediction's intermediate arrays."""
 
+    def visiting_order(self, x: Float[AnyArray, "k p"]) -> Int[AnyArray, " k"] | None:
+        """An order in which predictions are quicker, if there is one."""
+        return None
+
 
 class FrechetFit(eqx.Module):
     """A fitted Fréchet regression of exceedances on covariates."""
@@ -105,12 +129,12 @@ class FrechetFit(eqx.Module):
             "The predictions",
             "Predict at fewer points at once.",
         )
-        shared = self.smoother, self.prepared, self.sample.space
-        quantiles, valid = map_chunks(_predict, x, *shared, cost=self.smoother.cost(self.sample))
+        shared, cost = (self.prepared, self.sample.space), self.smoother.cost(self.sample)
+        quantiles, valid = _over_points(_predict, (x,), self.smoother, *shared, cost=cost)
         _warn_of_unreached(valid)
         law = Table(quantiles, view(self.sample.space.levels)[None])
         return Exceedance(
-            law, _in_time(valid, duration, self.sample), valid, Labels.of(None, len(x))
+            law, Observed(_in_time(valid, duration, self.sample), valid), Labels.of(None, len(x))
         )
 
     def expected_survival(self, x: Any, u: Any) -> Float[Array, "k *m"]:
@@ -128,13 +152,15 @@ class FrechetFit(eqx.Module):
         shares = pad(self.exceedances.survival(thresholds), len(self.sample.x), 0)
         prepared = _prepare_shares(self.smoother, self.sample.x, self.sample.weights, shares)
         cost = self.smoother.cost(self.sample) + thresholds.size
-        expected = map_chunks(_expect, x, self.smoother, prepared, to_jax(thresholds), cost=cost)
+        expected = _over_points(
+            _expect, (x,), self.smoother, prepared, to_jax(thresholds), cost=cost
+        )
         _warn_of_unreached(expected)
-        return expected
+        return adopt(expected)
 
     def expected_time_above(self, x: Any, u: Any, *, duration: Any = None) -> Float[Array, "k *m"]:
         """`expected_survival` times `duration`, by default the training curves' mean duration."""
-        return _in_time(self.expected_survival(x, u), duration, self.sample)
+        return adopt(_in_time(self.expected_survival(x, u), duration, self.sample))
 
     @property
     def r_squared(self) -> Float[Array, ""]:
@@ -166,7 +192,7 @@ class FrechetFit(eqx.Module):
         return f"{type(self).__name__}({len(self.exceedances):,} curves, {covariates})"
 
 
-def _in_time(shares: Array, duration: Any, sample: Sample) -> Array:
+def _in_time(shares: Array, duration: Any, sample: Sample) -> AnyArray:
     """Shares of `duration`, or of the training curves' mean duration."""
     with eagerly((shares, duration, sample)):
         if duration is None:
@@ -176,7 +202,7 @@ def _in_time(shares: Array, duration: Any, sample: Sample) -> Array:
             duration = one_or_each(
                 as_positive(duration, "duration"), len(shares), "duration", "prediction"
             )
-        return to_jax(
+        return own(
             view(shares) * namespace(duration).reshape(duration, (-1, *[1] * (shares.ndim - 1)))
         )
 
@@ -195,7 +221,7 @@ def gather(
     batch = as_exceedance(exceedances, "exceedances")
     warn_of_missing(batch, "fit")
     usable = np.ones(len(batch), bool)
-    usable[missing(batch.duration)] = False
+    usable[missing(batch.observed.duration)] = False
     design, offsets, weights, groups = read_covariates(
         x, batch.labels, usable, formula, weights, groups
     )
@@ -205,8 +231,8 @@ def gather(
         _check_variation(np.compress(usable & (weights > 0), np.asarray(offsets), 0), design)
     quantiles = tabulate(batch, grid)
     size = padded_length(quantiles, 0)
-    rows = [pad(x, size, 0) for x in (offsets, quantiles, batch.duration, weights)]
-    if not (usable.all() and is_concrete(batch.duration)):
+    rows = [pad(x, size, 0) for x in (offsets, quantiles, batch.observed.duration, weights)]
+    if not (usable.all() and is_concrete(batch.observed.duration)):
         rows = _exclude_missing(*rows)
     offsets, quantiles, duration, weights = rows
     return Sample(
@@ -274,8 +300,23 @@ def _exclude_missing(
     return *blank, jnp.where(empty, 0, duration), jnp.where(empty, 0, weights)
 
 
-def _predict(x: Array, smoother: Smoother, prepared: PyTree, space: Space) -> tuple[Array, Array]:
-    quantiles = space.project(smoother.apply(prepared, x))
+def _over_points(
+    function: Callable[..., PyTree], rows: tuple, smoother: Smoother, *shared: PyTree, cost: int
+) -> Any:
+    """`map_chunks` over rows that begin with their covariates, in the order that suits them."""
+    order = smoother.visiting_order(rows[0])
+    if order is None or (is_concrete(order) and np.all(order[1:] > order[:-1])):
+        return map_chunks(function, rows, smoother, *shared, cost=cost, internal=True)
+    results = map_chunks(
+        function, take_rows(rows, order), smoother, *shared, cost=cost, internal=True
+    )
+    return take_rows(results, namespace(order).argsort(order))
+
+
+def _predict(
+    rows: tuple[Array], smoother: Smoother, prepared: PyTree, space: Space
+) -> tuple[Array, Array]:
+    quantiles = space.project(smoother.apply(prepared, *rows))
     return quantiles, jnp.where(jnp.isnan(quantiles[:, 0]), jnp.nan, 1.0)
 
 
@@ -284,14 +325,14 @@ def _prepare_shares(smoother: Smoother, x: Array, weights: Array, shares: Array)
     return smoother.prepare(x, weights, jnp.nan_to_num(shares).reshape(len(x), -1))
 
 
-def _expect(x: Array, smoother: Smoother, prepared: PyTree, thresholds: Array) -> Array:
-    shares = smoother.apply(prepared, x)
+def _expect(rows: tuple[Array], smoother: Smoother, prepared: PyTree, thresholds: Array) -> Array:
+    shares = smoother.apply(prepared, *rows)
     if thresholds.size > 1:
         descending = jnp.argsort(-thresholds.reshape(-1))
         rising = project(shares[:, descending], jnp.ones((1, thresholds.size)), None)
         shares = rising[:, jnp.argsort(descending)]
     shares = jnp.where(shares < 0, 0, jnp.where(shares > 1, 1, shares)).reshape(
-        len(x), *thresholds.shape
+        len(shares), *thresholds.shape
     )
     return jnp.where(jnp.isnan(thresholds), jnp.nan, shares)
 
@@ -299,19 +340,20 @@ def _expect(x: Array, smoother: Smoother, prepared: PyTree, thresholds: Array) -
 @staged
 def _r_squared(smoother: Smoother, prepared: PyTree, sample: Sample) -> Array:
     rows = sample.x, sample.quantiles, sample.weights
+    cost = smoother.cost(sample)
     return _explained(
-        map_chunks(_residuals, rows, smoother, prepared, sample, cost=smoother.cost(sample)), sample
+        _over_points(_residuals, rows, smoother, prepared, sample.space, cost=cost), sample
     )
 
 
 def _residuals(
-    rows: tuple[Array, Array, Array], smoother: Smoother, prepared: PyTree, sample: Sample
+    rows: tuple[Array, Array, Array], smoother: Smoother, prepared: PyTree, space: Space
 ) -> Array:
     x, quantiles, weights = rows
     fitted = jnp.where(
-        weights[:, None] > 0, sample.space.project(smoother.apply(prepared, x, True)), quantiles
+        weights[:, None] > 0, space.project(smoother.apply(prepared, x, True)), quantiles
     )
-    return weights * squared_distance(fitted, quantiles, sample.space.levels)
+    return weights * squared_distance(fitted, quantiles, space.levels)
 
 
 @compiled

@@ -10,14 +10,14 @@ from jaxtyping import Array, Float
 from .._curves.curves import Curves, as_curves
 from .._curves.sampling import Sampling
 from .._curves.tables import id_column
-from .._numerics.arrays import eagerly, is_concrete, namespace, to_jax, view
+from .._numerics.arrays import eagerly, is_concrete, namespace, own, to_jax, view
 from .._numerics.checks import as_positive, check_size, missing, one_or_each, warn
 from .._numerics.chunks import map_rows
 from .._numerics.labels import Labels, factorise
 from .._numerics.ordering import at, latest, shifted
 from .._numerics.padding import pad, padded_length, trim
 from .._numerics.staging import everywhere, shortcut, staged
-from .exceedance import Exceedance, as_exceedance
+from .exceedance import Exceedance, Observed, as_exceedance
 from .laws import Piecewise, Soft
 
 
@@ -38,15 +38,13 @@ def exceedance(curves: Curves, *, interpolation: str = "linear") -> Exceedance:
         [3.0]
     """
     curves = as_curves(curves)
-    law, duration, coverage = piecewise(
-        curves.values, curves.sampling, linear=is_linear(interpolation)
-    )
-    if len(empty := missing(duration)):
+    law, observed = piecewise(curves.values, curves.sampling, linear=is_linear(interpolation))
+    if len(empty := missing(observed.duration)):
         warn(
             f"The exceedance is NaN for {curves.labels.name(empty)}: too few readings to cover any "
             "time. A curve needs two, at distinct times no more than `max_gap` apart."
         )
-    return Exceedance(law, duration, coverage, curves.labels)
+    return Exceedance(law, observed, curves.labels)
 
 
 def soft_exceedance(
@@ -68,13 +66,13 @@ def soft_exceedance(
     """
     hard = exceedance(curves, interpolation=interpolation)
     temperature = one_or_each(as_positive(temperature, "temperature"), len(hard), "temperature")
-    duration = (
-        hard.duration
-        if is_concrete(temperature)
-        else jnp.where(temperature > 0, hard.duration, jnp.nan)
-    )
+    observed = hard.observed
+    if not is_concrete(temperature):
+        observed = observed._replace(
+            duration=jnp.where(temperature > 0, observed.duration, jnp.nan)
+        )
     assert isinstance(hard.law, Piecewise)
-    return Exceedance(Soft(hard.law, to_jax(temperature)), duration, hard.coverage, hard.labels)
+    return Exceedance(Soft(hard.law, own(temperature)), observed, hard.labels)
 
 
 def pool(exceedances: Exceedance, groups: Any) -> Exceedance:
@@ -113,7 +111,7 @@ def pool(exceedances: Exceedance, groups: Any) -> Exceedance:
     members[filled] = np.argsort(codes, kind="stable")
     with eagerly(batch):
         knots, weights, duration, coverage = map(
-            view, (batch.law.knots, batch.law.weights, batch.duration, batch.coverage)
+            view, (batch.law.knots, batch.law.weights, *batch.observed)
         )
         xp = namespace(knots, duration)
         counted = filled & ~xp.isnan(duration[members])
@@ -132,7 +130,9 @@ def pool(exceedances: Exceedance, groups: Any) -> Exceedance:
         total = xp.where(total > 0, total, np.nan)
         labels = Labels(ids, (groups,) if named else ())
         return Exceedance(
-            Piecewise(knots, weights, batch.law.linear), to_jax(total), to_jax(total / span), labels
+            Piecewise(knots, weights, batch.law.linear),
+            Observed(own(total), own(total / span)),
+            labels,
         )
 
 
@@ -143,7 +143,7 @@ def is_linear(interpolation: str) -> bool:
 
 
 @staged
-def piecewise(values: Array, sampling: Sampling, *, linear: bool) -> tuple[Piecewise, Array, Array]:
+def piecewise(values: Array, sampling: Sampling, *, linear: bool) -> tuple[Piecewise, Observed]:
     """The interpolated curves, with their durations and coverage."""
     count, length = values.shape
 
@@ -167,8 +167,7 @@ def piecewise(values: Array, sampling: Sampling, *, linear: bool) -> tuple[Piece
     )
     return (
         Piecewise(knots, weights, linear),
-        to_jax(duration),
-        to_jax(xp.minimum(duration / span, 1)),
+        Observed(own(duration), own(xp.minimum(duration / span, 1))),
     )
 
 

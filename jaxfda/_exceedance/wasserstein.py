@@ -6,14 +6,22 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from .._numerics.arrays import AnyArray, to_jax
+from .._numerics.arrays import AnyArray, adopt, own
 from .._numerics.checks import as_weights, check_size, missing, warn
 from .._numerics.chunks import BLOCK, in_blocks, map_chunks
 from .._numerics.labels import Labels
 from .._numerics.linear import root, weighted_mean
 from .._numerics.padding import pad, padded_length, trim
 from .._numerics.staging import compiled
-from .exceedance import LEVELS, Exceedance, as_exceedance, choose_levels, midpoints, tabulate
+from .exceedance import (
+    LEVELS,
+    Exceedance,
+    Observed,
+    as_exceedance,
+    choose_levels,
+    midpoints,
+    tabulate,
+)
 from .laws import Table, level_weights
 
 _DISTANCE_LEVELS = 1000
@@ -42,7 +50,7 @@ def wasserstein(a: Exceedance, b: Exceedance, *, levels: int | None = None) -> F
         )
     grid = distance_levels(levels, a, b)
     return map_chunks(
-        _row_by_row, (tabulate(a, grid), tabulate(b, grid)), to_jax(grid), cost=len(grid)
+        _row_by_row, (tabulate(a, grid), tabulate(b, grid)), own(grid), cost=len(grid)
     )
 
 
@@ -58,7 +66,7 @@ def pairwise_wasserstein(
     columns = rows if b is a else tabulate(b, grid)
     columns = pad(columns, padded_length(columns, 0))
     distances = map_chunks(
-        _all_pairs, rows, to_jax(columns), to_jax(grid), cost=max(len(grid) * BLOCK // 4, len(b))
+        _all_pairs, rows, adopt(columns), own(grid), cost=max(len(grid) * BLOCK // 4, len(b))
     )
     return trim(distances, len(b), axis=1)
 
@@ -80,9 +88,9 @@ def frechet_mean(a: Exceedance, weights: Any = None, *, levels: int | None = Non
     weights, grid = as_weights(weights, len(a)), choose_levels(levels, LEVELS, a)
     warn_of_missing(a, "mean")
     table = tabulate(a, grid)
-    rows = (pad(x, padded_length(table, 0), 0) for x in (table, a.duration, a.coverage, weights))
-    quantiles, duration, coverage = _mean(*rows)
-    return Exceedance(Table(quantiles, to_jax(grid[None])), duration, coverage, Labels.of(None, 1))
+    rows = (pad(x, padded_length(table, 0), 0) for x in (table, *a.observed, weights))
+    quantiles, *observed = _mean(*rows)
+    return Exceedance(Table(quantiles, own(grid[None])), Observed(*observed), Labels.of(None, 1))
 
 
 def distance_levels(count: int | None, *batches: Exceedance) -> Float[AnyArray, " m"]:
@@ -94,7 +102,7 @@ def distance_levels(count: int | None, *batches: Exceedance) -> Float[AnyArray, 
 
 
 def warn_of_missing(batch: Exceedance, result: str) -> None:
-    empty = missing(batch.duration)
+    empty = missing(batch.observed.duration)
     if len(empty) == len(batch):
         raise ValueError(
             f"Every exceedance is NaN, so there is no {result}. Check the curves' readings."

@@ -60,7 +60,7 @@ def conformal_radius(
     size = padded_length(distances, 0)
     rows = (
         pad(distances, size, 0),
-        pad(batch.duration, size, np.nan),
+        pad(batch.observed.duration, size, np.nan),
         None if codes is None else pad(codes, size, 0),
     )
     radius = _radius(*rows, fit.weights, fit.groups, confidence)

@@ -80,15 +80,20 @@ def host_buffer(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
 
 
 def adopt(buffers: PyTree) -> Any:
-    """Hand JAX some buffers that nobody else will write to."""
-    with jax.core.eval_context():
-        return jax.device_put(buffers, may_alias=True)
+    """Hand JAX some buffers that nobody else will write to. It takes some 30 µs for each."""
+
+    def put(buffer: AnyArray) -> Array:
+        if not isinstance(buffer, np.ndarray):
+            return buffer
+        with jax.core.eval_context():
+            return jax.device_put(buffer, may_alias=True)
+
+    return jax.tree.map(put, buffers)
 
 
 def to_jax(array: AnyArray) -> Array:
     """A JAX array, floats in the working precision, that shares no memory with a NumPy input."""
-    array = own(array)
-    return array if isinstance(array, jax.Array) else adopt(array)
+    return adopt(own(array))
 
 
 def own(array: AnyArray) -> AnyArray:

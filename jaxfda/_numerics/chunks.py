@@ -47,22 +47,32 @@ class _Task(NamedTuple):
 
 
 def map_chunks(
-    function: Callable[..., PyTree], rows: PyTree, *shared: PyTree, cost: int, **options: Any
+    function: Callable[..., PyTree],
+    rows: PyTree,
+    *shared: PyTree,
+    cost: int,
+    internal: bool = False,
+    **options: Any,
 ) -> Any:
     """Stack `function(chunk, *shared, **options)` over chunks of `rows`.
 
     Each leaf of `rows` has a row for each item, or a single row that all items share. `cost` is the
     size of one row's intermediate arrays. `function` must be defined at module level and `options`
-    hashable, or every call would compile.
+    hashable, or every call would compile. `internal` results may be left as NumPy arrays.
     """
-    return _map(_Task(function, tuple(options.items()), False), rows, shared, cost)
+    return _map(_Task(function, tuple(options.items()), False), rows, shared, cost, internal)
 
 
 def map_rows(
-    function: Callable[..., PyTree], rows: PyTree, *shared: PyTree, cost: int, **options: Any
+    function: Callable[..., PyTree],
+    rows: PyTree,
+    *shared: PyTree,
+    cost: int,
+    internal: bool = False,
+    **options: Any,
 ) -> Any:
     """`map_chunks` for a function of a single row."""
-    return _map(_Task(function, tuple(options.items()), True), rows, shared, cost)
+    return _map(_Task(function, tuple(options.items()), True), rows, shared, cost, internal)
 
 
 def spread_rows(array: Array) -> Array:
@@ -75,7 +85,7 @@ def spread_rows(array: Array) -> Array:
         return jax.device_put(array, NamedSharding(mesh, spec))
 
 
-def _map(task: _Task, rows: PyTree, shared: tuple, cost: int) -> Any:
+def _map(task: _Task, rows: PyTree, shared: tuple, cost: int, internal: bool) -> Any:
     budget = _CPU_BUDGET if on_cpu() else _ACCELERATOR_BUDGET
     size = _power_of_two(max(budget // max(cost, 1), 1))
     if not is_concrete((rows, shared)):
@@ -84,7 +94,8 @@ def _map(task: _Task, rows: PyTree, shared: tuple, cost: int) -> Any:
         if mesh := _mesh((rows, shared)):
             return _across_devices(task, size, mesh, rows, shared)
         if on_cpu():
-            return _across_cores(task, size, rows, shared)
+            results = _across_cores(task, size, rows, shared)
+            return results if internal else adopt(results)
         return _in_sequence(task, size, rows, shared)
 
 
@@ -114,7 +125,7 @@ def _across_cores(task: _Task, size: int, rows: PyTree, shared: tuple) -> PyTree
         return _one_chunk(task, structure.unflatten(chunk), shared)
 
     if size > count:
-        return adopt(jax.tree.map(lambda part: np.asarray(part)[:count], run(0)))
+        return jax.tree.map(lambda part: np.asarray(part)[:count], run(0))
     results: list[PyTree] = []
     allocating = threading.Lock()
 
@@ -129,7 +140,7 @@ def _across_cores(task: _Task, size: int, rows: PyTree, shared: tuple) -> PyTree
             result[start : start + size] = np.asarray(part)[: count - start]
 
     on_threads(compute, range(0, count, size))
-    return results[0].unflatten(adopt(results[1]))
+    return results[0].unflatten(results[1])
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))

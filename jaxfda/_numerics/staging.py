@@ -10,26 +10,28 @@ import jax
 import jax.core
 import jax.numpy as jnp
 
-from .arrays import AnyArray, Tree, eagerly, is_concrete, on_cpu, view
+from .arrays import AnyArray, Tree, is_concrete, on_cpu, view
+from .threads import CPU_OPTIONS
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 
-def _jit(function: Callable[..., Any]) -> Callable[..., Any]:
+def _jit(function: Callable[..., Any], **options: Any) -> Callable[..., Any]:
     parameters = inspect.signature(function).parameters.values()
-    return jax.jit(
-        function, static_argnames=[p.name for p in parameters if p.kind is p.KEYWORD_ONLY]
-    )
+    static = [p.name for p in parameters if p.kind is p.KEYWORD_ONLY]
+    return jax.jit(function, static_argnames=static, **options)
 
 
 def compiled(function: Function) -> Function:
     """`jax.jit`, with keyword-only arguments static and concrete arguments evaluated at once."""
-    jitted = _jit(function)
+    jitted, on_host = _jit(function), _jit(function, compiler_options=CPU_OPTIONS)
 
     @functools.wraps(function)
     def call(*arguments: Any, **options: Any) -> Any:
-        with eagerly(arguments):
+        if not is_concrete(arguments):
             return jitted(*arguments, **options)
+        with jax.core.eval_context():
+            return (on_host if on_cpu() else jitted)(*arguments, **options)
 
     return cast(Function, call)
 

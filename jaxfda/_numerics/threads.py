@@ -9,12 +9,10 @@ from typing import Any
 import jax
 
 _MOST_THREADS = 16  # More would only queue for the lock.
-# For programs that run one on each core. Splitting their loops between cores would only contend,
-# and by default XLA leaves half of a wide vector unit idle.
-ONE_CORE_OPTIONS = {
-    "xla_disable_hlo_passes": "cpu-parallel-task-assigner",
-    "xla_cpu_prefer_vector_width": 512,
-}
+# By default XLA leaves half of a wide vector unit idle.
+CPU_OPTIONS = {"xla_cpu_prefer_vector_width": 512}
+# For programs that run one on each core. Splitting their loops between cores would only contend.
+ONE_CORE_OPTIONS = CPU_OPTIONS | {"xla_disable_hlo_passes": "cpu-parallel-task-assigner"}
 
 
 @functools.cache

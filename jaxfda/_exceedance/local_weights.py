@@ -1,0 +1,158 @@
+"""Local linear averages of the training curves, which visit only the curves in reach.
+
+The curves are put in order of their first covariate and cut into blocks. A batch of queries skips
+every block that lies outside all of its windows.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, Int, PyTree
+
+from .._numerics.arrays import AnyArray, epsilon, numpy_for, on_cpu, own
+from .._numerics.kernels import Kernel
+from .._numerics.linear import contract, ratio, solve_normal, weighted_sum
+from .._numerics.ordering import tally
+from .._numerics.staging import everywhere
+from .fit import Sample, Smoother
+
+_BLOCK = 256
+
+
+class _Blocks(NamedTuple):
+    x: Float[Array, "*blocks p b"]
+    weights: Float[Array, "*blocks b"]
+    groups: Int[Array, "*blocks b"]
+    deviations: Float[Array, "*blocks b m"]
+
+
+class Training(NamedTuple):
+    blocks: _Blocks
+    mean: Float[Array, " m"]
+
+
+class LocalLinear(Smoother):
+    bandwidth: Float[Array, "*p"]
+    order: Int[AnyArray, " n"]
+    groups: Int[AnyArray, " n"]
+    kernel: Kernel = eqx.field(static=True)
+
+    @staticmethod
+    def of(sample: Sample, bandwidth: Array, kernel: Kernel) -> "LocalLinear":
+        return LocalLinear(bandwidth, _order(sample.x), sample.groups, kernel)
+
+    def prepare(self, x: Array, weights: Array, responses: Array) -> Training:
+        # Only an origin for the sums, so it need not be exact.
+        mean = jax.lax.stop_gradient(contract("n,nm->m", weights / weights.sum(), responses))
+        size = self._block_size()
+        index = jnp.pad(self.order, (0, -len(x) % size), "edge").reshape(-1, size)
+        real = jnp.arange(index.size).reshape(index.shape) < len(x)
+        x, weights, groups, responses = (
+            jnp.take(rows, index, 0, mode="clip") for rows in (x, weights, self.groups, responses)
+        )
+        blocks = _Blocks(x.swapaxes(1, 2), jnp.where(real, weights, 0), groups, responses - mean)
+        return Training(blocks, mean)
+
+    def apply(self, prepared: Training, x: Array, in_sample: bool = False) -> Array:
+        deviations, enough, _ = self.average(prepared, x)
+        fitted = prepared.mean + deviations
+        return fitted if in_sample else jnp.where(enough[:, None], fitted, jnp.nan)
+
+    def cost(self, sample: Sample) -> int:
+        size = self._block_size()
+        return max(size // 2, 4 * min(size, _BLOCK), len(sample.space.levels))
+
+    def visiting_order(self, x: AnyArray) -> AnyArray | None:
+        return _order(x) if self._block_size() < len(self.order) else None
+
+    def average(
+        self, training: Training, x: Array, held_out: Int[Array, " k"] | None = None
+    ) -> tuple[Float[Array, "k m"], Bool[Array, " k"], Bool[Array, " k"]]:
+        """The deviations averaged with the weights of eq. 17, each query leaving out its group if
+        one is given; whether that makes a prediction; and whether every slope was identified.
+        """
+        count = x.shape[1]
+        scale = jnp.broadcast_to(1 / self.bandwidth, count)
+        summed = functools.partial(_sum_over, training.blocks, _out_of_reach(training, x, scale))
+
+        def pairs(block: _Blocks) -> tuple[Array, list[Array], Array]:
+            distances = [(block.x[j] - x[:, j, None]) * scale[j] for j in range(count)]
+            usable = block.weights > 0
+            if held_out is not None:
+                usable = usable & (block.groups != held_out[:, None])
+            return self.kernel.product(distances, usable) * block.weights, distances, usable
+
+        def totals(block: _Blocks) -> tuple[Array, list[Array], Array]:
+            kernel, distances, usable = pairs(block)
+            farthest = functools.reduce(jnp.maximum, map(jnp.abs, distances))
+            inside = tally(usable & (farthest < self.kernel.core))
+            return kernel.sum(-1), [weighted_sum(kernel, d) for d in distances], inside
+
+        total, moments, inside = summed(totals)
+        unit = ratio(1, total)
+        means = [moment * unit for moment in moments]
+
+        def centred(block: _Blocks) -> tuple[Array, list[Array]]:
+            kernel, distances, _ = pairs(block)
+            return kernel, [d - mean[:, None] for d, mean in zip(distances, means, strict=True)]
+
+        def products(block: _Blocks) -> list[list[Array]]:
+            kernel, columns = centred(block)
+            return [
+                [weighted_sum(kernel, a * b) * unit for b in columns[: i + 1]]
+                for i, a in enumerate(columns)
+            ]
+
+        gram = summed(products)
+        tilt, kept = solve_normal(
+            gram, [-mean for mean in means], [(100 * epsilon() * mean) ** 2 for mean in means]
+        )
+
+        def weighted(block: _Blocks) -> Array:
+            kernel, columns = centred(block)
+            line = 1 + sum(t[:, None] * d for t, d in zip(tilt, columns, strict=True))
+            return contract("kb,bm->km", kernel * unit[:, None] * line, block.deviations)
+
+        # A slope that was dropped does no harm if the weights still centre on the query.
+        lean = [
+            means[i] + sum(gram[max(i, j)][min(i, j)] * tilt[j] for j in range(count))
+            for i in range(count)
+        ]
+        identified = jnp.stack(kept)
+        centres = jnp.all(identified | (jnp.abs(jnp.stack(lean)) < 1e-4), 0)
+        return summed(weighted), centres & (inside > count), identified.all(0)
+
+    def _block_size(self) -> int:
+        """A kernel with no edge reaches every curve, and a GPU is quicker not to look."""
+        count = len(self.order)
+        return _BLOCK if count > 2 * _BLOCK and self.kernel.compact and on_cpu() else count
+
+
+def _order(x: Float[AnyArray, "n p"]) -> Int[AnyArray, " n"]:
+    xp = numpy_for(x)
+    return own(xp.argsort(xp.asarray(x)[:, 0]))
+
+
+def _out_of_reach(training: Training, x: Array, scale: Array) -> Bool[Array, " blocks"]:
+    known, x, scale = jax.lax.stop_gradient((training.blocks.x, x, scale))
+    below, above = ((end[:, None] - x) * scale for end in (known.max(-1), known.min(-1)))
+    return ((below <= -1) | (above >= 1)).any(-1).all(-1)
+
+
+def _sum_over(blocks: _Blocks, skipped: Array, term: Callable[[_Blocks], PyTree]) -> PyTree:
+    first = jax.tree.map(lambda leaf: leaf[0], blocks)
+    if len(skipped) == 1:
+        return term(first)
+
+    def add(total: PyTree, item: tuple[_Blocks, Array]) -> tuple[PyTree, None]:
+        block, skip = item
+        return jax.lax.cond(
+            everywhere(skip), lambda: total, lambda: jax.tree.map(jnp.add, total, term(block))
+        ), None
+
+    zeros = jax.tree.map(jnp.zeros_like, jax.eval_shape(term, first))
+    return jax.lax.scan(add, zeros, (blocks, skipped))[0]
