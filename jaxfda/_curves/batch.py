@@ -16,7 +16,7 @@ from .._numerics.monotone import Bounds, clip
 from .._numerics.ordering import positions, shifted, tally
 from .._numerics.padding import pad, padded_length, trim
 from .._numerics.precise import Precise
-from .._numerics.staging import everywhere, shortcut, staged, unfused
+from .._numerics.staging import everywhere, settled, shortcut, staged
 from .curves import Curves
 from .local_polynomial import Method, fit, too_narrow
 from .sampling import Sampling, first_row, rows_agree
@@ -268,7 +268,7 @@ def _fit_rows(
     fitted = fit(heights, rows.sampling, windows, bandwidth, method, present)
     served = wanted & ~too_narrow(windows, rows.bandwidth, method.kernel)
     counts = (jnp.where(sound[:, 0], tally(x).astype(jnp.int32), 0) for x in (wanted, served))
-    return unfused(finish, fitted, heights, floor, (wanted, sound), bounds), Usage(*counts)
+    return finish(settled(fitted), heights, floor, settled((wanted, sound)), bounds), Usage(*counts)
 
 
 def _smooth(

@@ -16,9 +16,10 @@ from .._numerics.arrays import eagerly, namespace, to_jax
 from .._numerics.checks import as_finite, as_positive, as_scalar, check_size, missing, require, warn
 from .._numerics.chunks import BLOCK, in_blocks, map_rows
 from .._numerics.linear import ratio
-from .._numerics.ordering import at, bisect, latest, positions, running_count, shifted, sort
+from .._numerics.ordering import at, bisect, latest, positions, running_count, shifted
 from .._numerics.padding import pad
 from .._numerics.precise import Precise
+from .._numerics.sorting import sort
 from .exceedance import as_thresholds
 from .laws import Piecewise
 from .segments import share_above

@@ -13,8 +13,9 @@ from jaxtyping import Array, Float
 from .._numerics.arrays import epsilon
 from .._numerics.chunks import in_blocks
 from .._numerics.linear import ratio
-from .._numerics.ordering import at, bin_sums, count_below, running_sum, shifted, sort
-from .._numerics.staging import everywhere
+from .._numerics.ordering import at, bin_sums, count_below, running_sum, shifted
+from .._numerics.sorting import sort
+from .._numerics.staging import everywhere, settled
 from .segments import Segments, soft_share_above
 
 _BINS = 512
@@ -55,10 +56,10 @@ def exact_quantiles(
         coarse = jnp.round(32 * slope) / 32
         halves = jnp.where(level, share / 2, 0)
         terms = [halves + shifted(halves, -1, 0), _at_knots(coarse), _at_knots(slope - coarse)]
-        atoms, *changes = bin_sums(rank, terms, len(knots))
+        atoms, *changes = bin_sums(rank, terms, bins=len(knots))
         between = jnp.maximum(sum(map(running_sum, changes)), 0) * gaps * unit
     else:
-        (atoms,), between = bin_sums(rank, [weights], len(knots)), jnp.zeros_like(gaps)
+        (atoms,), between = bin_sums(rank, [weights], bins=len(knots)), jnp.zeros_like(gaps)
     cell, progress = _invert(atoms + between, between, levels)
     value = jnp.minimum(at(ordered, cell) + progress * at(gaps, cell), at(ordered, cell + 1))
     return jnp.where(levels >= 1, high, value)
@@ -66,7 +67,7 @@ def exact_quantiles(
 
 def _invert(masses: Array, spread: Array, levels: Array) -> tuple[Array, Array]:
     """The cell that holds each level, and how far through the last `spread` of its mass it lies."""
-    cumulative = running_sum(masses)
+    cumulative = settled(running_sum(masses))
     target = levels * cumulative[-1]
     # A level that meets the top of an atom belongs to it, however the product rounds.
     cell = count_below(cumulative[:-1], target * (1 - 4 * epsilon()))
@@ -88,16 +89,23 @@ def _exact_tangent(linear: bool, primals: tuple, tangents: tuple) -> tuple[Array
     steepness = jnp.where(level, _flat() * scale, segments.end - segments.start)
     density = weights * ratio(1, weights.sum()) * (scale / jnp.abs(steepness))
 
-    def at_crossings(values: Array) -> tuple[Array, Array]:
-        weight = jnp.where((low <= values[:, None]) & (values[:, None] <= high), density, 0)
-        progress = jnp.where(
-            level, 0.5, jnp.clip((values[:, None] - segments.start) / steepness, -1, 2)
-        )
-        return jnp.sum(
-            weight * (moved.start + progress * (moved.end - moved.start)), -1
-        ), weight.sum(-1)
+    # The curve's motion at a crossing is that at the segment's start, plus a share of the change.
+    at_start = density * jnp.where(level, (moved.start + moved.end) / 2, moved.start)
+    along = density * (moved.end - moved.start)
+    rate = jnp.where(level, 0, 1 / steepness)
 
-    pull, total = in_blocks(at_crossings, quantiles)
+    def at_crossings(value: Array) -> tuple[Array, Array]:
+        crosses = (low <= value) & (value <= high)
+        progress = jnp.where(crosses, (value - segments.start) * rate, 0)
+        return jnp.sum(jnp.where(crosses, at_start, 0) + progress * along), jnp.where(
+            crosses, density, 0
+        ).sum()
+
+    def in_turn(values: Array) -> tuple[Array, Array]:
+        # Written out, so that reverse mode adds a whole block's terms in one loop.
+        return jax.tree.map(lambda *x: jnp.stack(x), *map(at_crossings, values))
+
+    pull, total = in_blocks(in_turn, quantiles, 8)
     return quantiles, (pull + (most - least) * tangents[2]) * ratio(1, total)
 
 
@@ -121,7 +129,7 @@ def binned_quantiles(
     change = jnp.diff(jnp.where(short, 0, jnp.append(weights, 0) / rise))
     # A change of density counts in every later bin, and in the part of its own that lies above it.
     changes, missed = bin_sums(
-        index, [change, change * (place - index) - jnp.where(short[:-1], weights, 0)], _BINS
+        index, [change, change * (place - index) - jnp.where(short[:-1], weights, 0)], bins=_BINS
     )
     masses = jnp.maximum(running_sum(changes) - missed, 0)
     cell, progress = _invert(masses, masses, levels)

@@ -9,7 +9,9 @@ from jaxtyping import Array, Bool, Float, Int
 
 from .._numerics.kernels import Kernel
 from .._numerics.linear import contract, rank_tolerance, ratio, solve_normal, weighted_mean
-from .._numerics.ordering import at, kth_smallest, sort, tally
+from .._numerics.ordering import at, kth_smallest, tally
+from .._numerics.sorting import sort
+from .._numerics.staging import settled
 from .neighbours import Geometry, Points, Training, guard, neighbourhood, weigh
 from .problem import Problem
 
@@ -89,7 +91,7 @@ def held_out_errors(
             if len(ranks) > 1
             else kth_smallest(near.squared, ranks[0])[None]
         )
-    weights = weigh(near, squared_radii, recipe.kernel, reach.neighbours is not None)
+    weights = settled(weigh(near, squared_radii, recipe.kernel, reach.neighbours is not None))
 
     # Level 0.5 is least squares, so one product gives every candidate's normal equations.
     own = training.y[row]

@@ -18,7 +18,7 @@ from .._numerics.chunks import map_rows
 from .._numerics.components import principal_axes
 from .._numerics.linear import contract, ratio, root, weighted_mean
 from .._numerics.precise import Precise
-from .._numerics.staging import compiled
+from .._numerics.staging import compiled, settled
 from .splines import derivative_basis
 
 
@@ -170,7 +170,11 @@ def embed(
 def squared_distances(points: Float[Array, "d n"], query: Float[Array, " d"]) -> Float[Array, " n"]:
     """By differences rather than a Gram matrix, so that duplicates are at distance zero."""
     if len(points) <= 32:  # One fused loop over the points, which a short reduction would prevent.
-        return sum(((row - at) ** 2 for row, at in zip(points, query, strict=True)), jnp.zeros(()))
+        total = jnp.zeros(())
+        for index, (row, at) in enumerate(zip(points, query, strict=True)):
+            # More rows at once would evict each other from the cache.
+            total = (settled(total) if index and index % 8 == 0 else total) + (row - at) ** 2
+        return total
     return jnp.sum((points - query[:, None]) ** 2, 0)
 
 

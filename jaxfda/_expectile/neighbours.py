@@ -12,6 +12,7 @@ from .._numerics.kernels import Kernel
 from .._numerics.linear import ratio
 from .._numerics.ordering import at, kth_bounds, positions, tally
 from .._numerics.records import Record
+from .._numerics.staging import settled
 from .metrics import squared_distances
 
 Pairwise = Callable[[Array, Array], Array]
@@ -78,7 +79,9 @@ def neighbourhood(
     """At least the `count` nearest usable curves, in `capacity` slots; every curve if that many
     fit.
     """
-    squared = jnp.where(usable, geometry.squared_distances(training.points, query), jnp.inf)
+    squared = settled(
+        jnp.where(usable, geometry.squared_distances(training.points, query), jnp.inf)
+    )
     points, y, weights, whole = training.points, training.y, training.weights, jnp.array(True)
     if capacity < len(y):
         near = squared <= kth_bounds(squared, count, capacity - 1)[1] * (1 + _tie())
@@ -86,9 +89,8 @@ def neighbourhood(
         usable, whole = index < len(y), tally(near) <= capacity
         squared, y, weights = (at(x, index) for x in (squared, y, weights))
         points, squared = points.take(index), jnp.where(usable, squared, jnp.inf)
-    return Neighbourhood(
-        squared, geometry.offsets(points, query), y, jnp.where(usable, weights, 0), whole
-    )
+    offsets = geometry.offsets(points, query)
+    return Neighbourhood(*settled((squared, offsets, y, jnp.where(usable, weights, 0))), whole)
 
 
 def weigh(

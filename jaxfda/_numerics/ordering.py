@@ -1,4 +1,4 @@
-"""Sorting, searching and running totals, in the forms that XLA runs quickly on a CPU."""
+"""Searching, selecting and running totals, in the forms that XLA runs quickly on a CPU."""
 
 from collections.abc import Callable
 from typing import Any
@@ -8,8 +8,10 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 from .arrays import on_cpu
+from .batching import over_rows
 from .linear import contract
-from .staging import unfused
+from .sorting import float_bits
+from .staging import settled
 
 
 def at(array: Array, index: Any) -> Array:
@@ -21,21 +23,6 @@ def shifted(array: Array, by: int, fill: Any) -> Array:
     """Each entry's predecessor (`by=1`) or successor (`by=-1`) along the last axis."""
     widths = [(0, 0, 0)] * (array.ndim - 1) + [(by, -by, 0)]
     return jax.lax.pad(array, jnp.asarray(fill, array.dtype), widths)
-
-
-def _ordered_bits(bits: Array) -> Array:
-    """Make floats' bit patterns sort as the floats do. It is its own inverse."""
-    return jnp.where(bits < 0, bits ^ jnp.iinfo(bits.dtype).max, bits)
-
-
-def _bits(values: Array) -> Array:
-    return jax.lax.bitcast_convert_type(values, jnp.dtype(f"i{values.dtype.itemsize}"))
-
-
-def sort(values: Float[Array, "... n"]) -> Float[Array, "... n"]:
-    """Sorted values, without derivatives. XLA sorts integers three times faster than floats."""
-    keys = jax.lax.sort(_ordered_bits(_bits(jax.lax.stop_gradient(values))), is_stable=False)
-    return jax.lax.bitcast_convert_type(_ordered_bits(keys), values.dtype)
 
 
 def bisect(
@@ -86,7 +73,7 @@ def kth_bounds(
         low, high, before, through = state
         return (low < high) & (through - before > 1) & (through > room)
 
-    ends = _bits(jnp.abs(values.min())), _bits(jnp.where(finite, values, 0).max())
+    ends = float_bits(jnp.abs(values.min())), float_bits(jnp.where(finite, values, 0).max())
     bounds = jax.lax.while_loop(loose, halve, (*ends, 0 * tally(finite), tally(finite)))[:2]
     return jax.tree.map(lambda bits: jax.lax.bitcast_convert_type(bits, values.dtype), bounds)
 
@@ -149,41 +136,67 @@ def running_count(
     return running_sum(counts.astype(jnp.float32)).astype(jnp.int32)
 
 
+def _words(mask: Bool[Array, " n"]) -> Int[Array, " words"]:
+    """The mask, packed sixteen entries to a number."""
+    bits = jnp.pad(jnp.where(mask, jnp.float32(1), jnp.float32(0)), (0, -len(mask) % 16))
+    return contract("wb,b->w", bits.reshape(-1, 16), 2 ** jnp.arange(16, dtype=jnp.float32)).astype(
+        jnp.int32
+    )
+
+
 def positions(mask: Bool[Array, " n"], size: int | None = None) -> Int[Array, " size"]:
     """The indices at which the mask holds, in order, followed by copies of its length.
 
-    The mask is packed into words, so that picking a few entries out of many costs little more than
-    reading them.
+    Picking a few entries out of many costs little more than reading them.
     """
     length = len(mask)
     wanted = jnp.arange(length if size is None else size, dtype=jnp.int32)
-    bits = jnp.pad(jnp.where(mask, jnp.float32(1), jnp.float32(0)), (0, -length % 16)).reshape(
-        -1, 16
-    )
-    words = contract("wb,b->w", bits, 2 ** jnp.arange(16, dtype=jnp.float32)).astype(jnp.int32)
+    if len(wanted) >= length:
+        # Each index lands on its rank, as a difference from the length; the others add nothing.
+        rank = jnp.maximum(running_count(mask) - 1, 0)
+        return (
+            length
+            + bin_sums(rank, [jnp.where(mask, wanted[:length] - length, 0)], bins=len(wanted))[0]
+        )
+    words = _words(mask)
     through = running_count(jax.lax.population_count(words), 16)
     which = bisect(lambda index: at(through, index) <= wanted, len(words), wanted.shape)
     word = at(words, which)
     later, bit = at(through, which) - wanted, jnp.zeros_like(wanted)
     for half in (8, 4, 2, 1):  # The highest place that leaves enough set bits at or above it.
         bit += jnp.where(jax.lax.population_count(word >> (bit + half)) >= later, half, 0)
-    return jnp.where(which < len(words), 16 * which + bit, length)
+    return settled(jnp.where(which < len(words), 16 * which + bit, length))
 
 
 def latest(mask: Bool[Array, " n"]) -> Int[Array, " n"]:
     """For each index the last one up to it at which the mask holds; before any, the first that
     does.
     """
-    return at(positions(mask), running_count(mask) - 1)
+    words = _words(mask)
+    starts = 16 * jnp.arange(len(words), dtype=jnp.int32)
+
+    def highest(bits: Array, start: Array, otherwise: Any) -> Array:
+        return jnp.where(bits > 0, start + 31 - jax.lax.clz(bits), otherwise)
+
+    earliest = first(mask)
+    carried = jax.lax.cummax(shifted(highest(words, starts, earliest), 1, earliest))
+    words, carried = settled((words, carried))
+    so_far = words[:, None] & ((2 << jnp.arange(16, dtype=jnp.int32)) - 1)
+    return settled(highest(so_far, starts[:, None], carried[:, None])).reshape(-1)[: len(mask)]
 
 
-def bin_sums(
-    index: Int[Array, " n"], terms: list[Float[Array, " n"]], bins: int
-) -> list[Float[Array, " bins"]]:
-    """Each array of terms summed by bin. Indices must be in range."""
+@over_rows
+def bin_sums(index: Int[Array, "rows n"], terms: list[Array], *, bins: int) -> list[Array]:
+    """Each array of terms summed by bin, along the last axis. Indices must be in range."""
+    rows = len(index)
 
-    def scatter(index: Array, terms: list[Array]) -> list[Array]:
-        options = {"mode": "promise_in_bounds", "wrap_negative_indices": False}
-        return [jnp.zeros(bins, term.dtype).at[index].add(term, **options) for term in terms]
-
-    return unfused(scatter, index, terms)
+    # One long scatter needs half the indices of a batch of them.
+    index = settled(index + bins * jnp.arange(rows, dtype=jnp.int32)[:, None]).ravel()
+    options = {"mode": "promise_in_bounds", "wrap_negative_indices": False}
+    return [
+        jnp.zeros(rows * bins, term.dtype)
+        .at[index]
+        .add(term.ravel(), **options)
+        .reshape(rows, bins)
+        for term in settled(terms)
+    ]

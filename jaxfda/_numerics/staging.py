@@ -9,6 +9,7 @@ import equinox.internal as eqxi
 import jax
 import jax.core
 import jax.numpy as jnp
+from jaxtyping import Array
 
 from .arrays import AnyArray, Tree, is_concrete, on_cpu, view
 from .threads import CPU_OPTIONS
@@ -70,17 +71,23 @@ def shortcut(
     return jax.lax.cond(applies, expanded(quick), expanded(general))
 
 
-def unfused(function: Callable[..., Tree], *arguments: Any) -> Tree:
-    """`function(*arguments)`, with the arguments computed in full beforehand.
+def settled(tree: Tree) -> Tree:
+    """The same arrays, computed in full and once.
 
-    On a CPU, XLA drops its own barriers and may fuse cheap work into a loop that it then cannot
-    vectorise. It does not look through a `cond`, here one that always takes the same branch.
+    On a CPU, XLA drops its own barriers. It then repeats cheap work for each use, or fuses it into
+    a loop that it cannot vectorise. It does not look through a loop, here one that never runs.
     """
-    if not on_cpu():
-        return function(*arguments)
-    probe = jax.lax.stop_gradient(jax.tree.leaves(arguments)[0]).reshape(-1)[0]
-    always = everywhere((probe >= 0) | ~(probe > 0))
-    nothing = jax.eval_shape(function, *arguments)
-    return jax.lax.cond(
-        always, function, lambda *_: jax.tree.map(jnp.zeros_like, nothing), *arguments
-    )
+    return jax.tree.map(_settled, tree) if on_cpu() else tree
+
+
+@jax.custom_jvp
+def _settled(array: Array) -> Array:
+    if array.size == 0:
+        return array
+    probe = array[(0,) * array.ndim]
+    never = eqxi.unvmap_any((probe > 0) & (probe < 0))
+    spoil = jnp.logical_not if array.dtype == bool else jnp.negative
+    return jax.lax.while_loop(lambda s: s[0], lambda s: (~s[0], spoil(s[1])), (never, array))[1]
+
+
+_settled.defjvp(lambda primals, tangents: (_settled(*primals), *tangents))
