@@ -8,6 +8,7 @@ from .._numerics.arrays import epsilon, is_concrete, numpy_for, view
 from .._numerics.chunks import map_rows
 from .._numerics.linear import ratio
 from .._numerics.ordering import at, bisect, positions
+from .._numerics.padding import pad, padded_length, trim
 from .._numerics.precise import Precise
 from .._numerics.staging import everywhere, shortcut, staged
 from .batch import equally_spaced
@@ -48,9 +49,11 @@ def align(values: Array, sampling: Sampling, grid: Precise) -> Float[Array, "n G
     """
 
     def interpolated() -> Array:
-        return map_rows(
-            _interpolate, (values, sampling), grid, cost=4 * (values.shape[1] + grid.shape[0])
-        )
+        length, count = padded_length(values, 1), grid.shape[0]
+        size = padded_length(grid.parts[0], 0) if is_concrete(values) else count
+        rows = pad(values, length, np.nan, axis=1), sampling.padded(length)
+        targets = grid.map(lambda part: pad(part, size))
+        return trim(map_rows(_interpolate, rows, targets, cost=4 * (length + size)), count, axis=1)
 
     if sampling.times.shape[1:] != grid.shape:
         return interpolated()

@@ -13,9 +13,10 @@ from .._numerics.checks import as_count, as_positive, one_or_each
 from .._numerics.chunks import BLOCK, in_blocks, map_chunks, map_rows
 from .._numerics.kernels import as_kernel
 from .._numerics.monotone import Bounds, clip
-from .._numerics.ordering import positions, shifted, tally
-from .._numerics.padding import pad, padded_length, trim
+from .._numerics.ordering import positions, shifted
+from .._numerics.padding import pad, padded_length, trim, worth_padding
 from .._numerics.precise import Precise
+from .._numerics.reductions import tally
 from .._numerics.staging import everywhere, settled, shortcut, staged
 from .curves import Curves
 from .local_polynomial import Method, fit, too_narrow
@@ -169,9 +170,9 @@ def _over_curves(
 ) -> tuple[Array, Any, Usage]:
     count, length = len(values), padded_length(values, 1)
     if grid is not None:
-        targets = (
-            padded_length(grid.times.parts[0], 1) if is_concrete(values) else grid.times.shape[1]
-        )
+        targets = grid.times.shape[1]
+        if is_concrete(values) and worth_padding(count * targets):
+            targets = padded_length(grid.times.parts[0], 1)
         grid = grid._replace(times=grid.times.map(lambda part: pad(part, targets, np.nan, axis=1)))
     rows = _Rows(
         pad(values, length, np.nan, axis=1),

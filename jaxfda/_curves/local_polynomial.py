@@ -19,6 +19,7 @@ from .._numerics.kernels import Kernel
 from .._numerics.linear import contract, solve_normal
 from .._numerics.ordering import at, bisect
 from .._numerics.padding import pad
+from .._numerics.reductions import masked_sum
 from .sampling import Sampling
 from .windows import Windows
 
@@ -100,7 +101,7 @@ def _fit(
             return [contract("trs,tgs->trg", held, weight * time**k) for k in range(2 * degree + 1)]
         return [
             weight.sum(-1),
-            *(_total(weight * time**power, weight) for power in range(1, 2 * degree + 1)),
+            *(masked_sum(weight > 0, weight * time**power) for power in range(1, 2 * degree + 1)),
         ]
 
     sums = dynamic_sum(moments, steps)
@@ -118,7 +119,7 @@ def _fit(
             return functools.reduce(jnp.add, map(jnp.multiply, coefficients, terms))
         hat = weight * sum(coefficients[i][..., None] * time**i for i in powers)
         if rows == 1:
-            return _total(hat * blocks(values, step), weight)[:, None]
+            return masked_sum(weight > 0, hat * blocks(values, step))[:, None]
         return contract("trs,tgs->trg", blocks(values, step), hat)
 
     if transposable:
@@ -126,11 +127,6 @@ def _fit(
     else:
         fitted = dynamic_sum(lambda step: weighted(step, values), steps)
     return fitted.swapaxes(0, 1).reshape(rows, total)[:, :count]
-
-
-def _total(terms: Array, weight: Array) -> Array:
-    # The selection changes nothing, but keeps XLA from handing the product to a slower routine.
-    return jnp.sum(jnp.where(weight > 0, terms, 0), -1)
 
 
 def _readings_in_reach(sampling: Sampling, windows: Windows, reach: Array) -> tuple[Array, Array]:

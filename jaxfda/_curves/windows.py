@@ -6,8 +6,9 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
-from .._numerics.ordering import at, bisect, positions, running_count, tally
+from .._numerics.ordering import at, bisect, positions, running_count
 from .._numerics.precise import Precise
+from .._numerics.reductions import tally
 from .sampling import Sampling
 
 

@@ -235,11 +235,10 @@ def _ask(
     check_size((len(batch), *shape), "The result", "Ask about fewer curves or values at once.")
     with eagerly(arguments):
         flat = [own(namespace(x).broadcast_to(x, shape).reshape(-1)) for x in arguments]
-    at_once = (
-        1
-        if question in (_tabulate, _quantile) and not isinstance(batch.law, Soft)
-        else min(len(flat[0]), BLOCK)
-    )
+    if question is _tabulate or (question is _quantile and not isinstance(batch.law, Soft)):
+        at_once = 2  # Levels add next to nothing to the work of inverting.
+    else:
+        at_once = min(len(flat[0]), BLOCK)
     cost = batch.law.width * at_once + len(flat[0])
     rows = batch.law.padded(), batch.observed.duration
     return map_rows(

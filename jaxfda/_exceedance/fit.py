@@ -40,7 +40,7 @@ from .._numerics.chunks import map_chunks
 from .._numerics.labels import Labels, group_codes
 from .._numerics.linear import ratio, weighted_mean
 from .._numerics.monotone import Bounds, project
-from .._numerics.padding import pad, padded_length
+from .._numerics.padding import blanked, has_nan, pad, padded_length
 from .._numerics.records import Record
 from .._numerics.staging import compiled, staged
 from .covariates import Design, read_covariates
@@ -231,13 +231,9 @@ def gather(
         _check_variation(np.compress(usable & (weights > 0), np.asarray(offsets), 0), design)
     quantiles = tabulate(batch, grid)
     size = padded_length(quantiles, 0)
-    rows = [pad(x, size, 0) for x in (offsets, quantiles, batch.observed.duration, weights)]
-    if not (usable.all() and is_concrete(batch.observed.duration)):
-        rows = _exclude_missing(*rows)
-    offsets, quantiles, duration, weights = rows
-    return Sample(
-        offsets, quantiles, duration, weights, pad(groups, size, 0), Space(own(grid), bounds)
-    ), design
+    duration = batch.observed.duration
+    rows = blanked((offsets, quantiles, duration, weights), has_nan(duration), size)
+    return Sample(*rows, pad(groups, size, 0), Space(own(grid), bounds)), design
 
 
 @compiled
@@ -289,15 +285,6 @@ def _warn_of_unreached(result: Array) -> None:
             f"The prediction is NaN at {listing(rows, 'position')} of `x`: too few training curves "
             "are within the bandwidth. Use a larger `bandwidth`, or stay within the data."
         )
-
-
-@compiled
-def _exclude_missing(
-    x: Array, quantiles: Array, duration: Array, weights: Array
-) -> tuple[Array, ...]:
-    empty = jnp.isnan(duration)
-    blank = [jnp.where(empty[:, None], 0, x), jnp.where(empty[:, None], 0, quantiles)]
-    return *blank, jnp.where(empty, 0, duration), jnp.where(empty, 0, weights)
 
 
 def _over_points(

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from .._numerics.linear import contract, ratio, root, weighted_mean
-from .._numerics.ordering import first
+from .._numerics.reductions import first
 from .._numerics.staging import compiled
 from .exceedance import Exceedance
 from .fit import FrechetFit, Sample, Smoother, collinearity_tolerance, gather, prepare

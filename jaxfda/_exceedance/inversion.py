@@ -11,15 +11,17 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from .._numerics.arrays import epsilon
-from .._numerics.chunks import in_blocks
+from .._numerics.chunks import in_blocks, kept
 from .._numerics.linear import ratio
 from .._numerics.ordering import at, bin_sums, count_below, running_sum, shifted
+from .._numerics.reductions import greatest, least
 from .._numerics.sorting import sort
 from .._numerics.staging import everywhere, settled
 from .segments import Segments, soft_share_above
 
 _BINS = 512
 _HEAVIEST_BIN = 0.1
+_SHORT = 1 / 16
 
 
 def _flat() -> float:
@@ -32,16 +34,22 @@ def _at_knots(per_segment: Array) -> Array:
     return shifted(per_segment, -1, 0) - per_segment
 
 
+def _in_use(knots: Array, weights: Array, linear: bool) -> tuple[Array, Array, Array]:
+    """Which knots the curve spends time at or next to; and its `extent`, more quickly."""
+    used = (weights > 0) | (shifted(weights, -1, 0) > 0) if linear else weights > 0
+    low, high = least(jnp.where(used, knots, jnp.inf)), greatest(jnp.where(used, knots, -jnp.inf))
+    return used, jnp.where(low <= high, low, 0), jnp.where(low <= high, high, 0)
+
+
 @functools.partial(jax.custom_jvp, nondiff_argnums=(3,))
 def exact_quantiles(
     knots: Float[Array, " K"], weights: Float[Array, " K"], levels: Float[Array, " m"], linear: bool
 ) -> Float[Array, " m"]:
     """The density is constant between sorted knots, and changes at each by two slopes."""
     segments = Segments.through(knots, weights, linear)
-    low, high = segments.extent()
-    used = (weights > 0) | (shifted(weights, -1, 0) > 0) if linear else weights > 0
+    used, low, high = _in_use(knots, weights, linear)
     knots = jnp.where(used, knots, high)
-    ordered = sort(knots)
+    ordered = settled(sort(knots))
     rank = count_below(ordered, knots)
 
     gaps = shifted(ordered, -1, high) - ordered
@@ -60,7 +68,7 @@ def exact_quantiles(
         between = jnp.maximum(sum(map(running_sum, changes)), 0) * gaps * unit
     else:
         (atoms,), between = bin_sums(rank, [weights], bins=len(knots)), jnp.zeros_like(gaps)
-    cell, progress = _invert(atoms + between, between, levels)
+    cell, progress = _invert(*settled((atoms + between, between)), levels)
     value = jnp.minimum(at(ordered, cell) + progress * at(gaps, cell), at(ordered, cell + 1))
     return jnp.where(levels >= 1, high, value)
 
@@ -78,13 +86,13 @@ def _invert(masses: Array, spread: Array, levels: Array) -> tuple[Array, Array]:
 def _exact_tangent(linear: bool, primals: tuple, tangents: tuple) -> tuple[Array, Array]:
     """A quantile moves as the curve does at that value, slow crossings counting most."""
     knots, weights, _ = primals
-    quantiles = exact_quantiles(*primals, linear)
+    quantiles = kept(exact_quantiles(*primals, linear))
     segments, moved = (
         Segments.through(knots, weights, linear),
         Segments.through(tangents[0], weights, linear),
     )
-    (low, high), (least, most) = segments.ordered(), jax.lax.stop_gradient(segments.extent())
-    scale = jnp.where(most > least, most - least, 1)
+    (low, high), (bottom, top) = segments.ordered(), jax.lax.stop_gradient(segments.extent())
+    scale = jnp.where(top > bottom, top - bottom, 1)
     level = high - low < _flat() * scale
     steepness = jnp.where(level, _flat() * scale, segments.end - segments.start)
     density = weights * ratio(1, weights.sum()) * (scale / jnp.abs(steepness))
@@ -94,19 +102,18 @@ def _exact_tangent(linear: bool, primals: tuple, tangents: tuple) -> tuple[Array
     along = density * (moved.end - moved.start)
     rate = jnp.where(level, 0, 1 / steepness)
 
-    def at_crossings(value: Array) -> tuple[Array, Array]:
+    def pull(value: Array) -> Array:
         crosses = (low <= value) & (value <= high)
         progress = jnp.where(crosses, (value - segments.start) * rate, 0)
-        return jnp.sum(jnp.where(crosses, at_start, 0) + progress * along), jnp.where(
-            crosses, density, 0
-        ).sum()
+        return jnp.sum(jnp.where(crosses, at_start, 0) + progress * along)
 
-    def in_turn(values: Array) -> tuple[Array, Array]:
-        # Written out, so that reverse mode adds a whole block's terms in one loop.
-        return jax.tree.map(lambda *x: jnp.stack(x), *map(at_crossings, values))
+    def crossing(values: Array) -> Array:
+        return jnp.where((low <= values[:, None]) & (values[:, None] <= high), density, 0).sum(-1)
 
-    pull, total = in_blocks(in_turn, quantiles, 8)
-    return quantiles, (pull + (most - least) * tangents[2]) * ratio(1, total)
+    # Written out in turn, so that reverse mode adds a whole block's terms in one loop.
+    pulls = in_blocks(lambda values: jnp.stack([pull(value) for value in values]), quantiles, 8)
+    total = in_blocks(crossing, quantiles, 4)
+    return quantiles, (pulls + (top - bottom) * tangents[2]) * ratio(1, total)
 
 
 @jax.custom_jvp
@@ -119,19 +126,24 @@ def binned_quantiles(
     A curve that crowds into one bin, by resting at a value or because an outlier stretches its
     range, gets `exact_quantiles` instead.
     """
-    low, high = Segments.through(knots, weights, True).extent()
+    _, low, high = _in_use(knots, weights, True)
     width = (high - low) / _BINS
-    place = jnp.clip((knots - low) * ratio(1, width), 0, _BINS)
+    # Weightless segments are added at the ends, so that every knot has one before and after it.
+    extended = settled(jnp.pad(settled(jnp.clip((knots - low) * ratio(1, width), 0, _BINS)), 1))
+    before, place, after = extended[:-2], extended[1:-1], extended[2:]
     index = jnp.clip(place.astype(jnp.int32), 0, _BINS - 1)
-    rise = jnp.diff(jnp.concatenate([place[:1], place, place[-1:]]))
-    # A short segment goes whole into one bin, since its steep slope would cancel badly.
-    short = jnp.abs(rise) < 1 / 16
-    change = jnp.diff(jnp.where(short, 0, jnp.append(weights, 0) / rise))
-    # A change of density counts in every later bin, and in the part of its own that lies above it.
-    changes, missed = bin_sums(
-        index, [change, change * (place - index) - jnp.where(short[:-1], weights, 0)], bins=_BINS
+
+    def slope(weights: Array, rise: Array) -> Array:
+        # A short segment goes whole into one bin, since its steep slope would cancel badly.
+        return jnp.where(jnp.abs(rise) < _SHORT, 0, weights / rise)
+
+    change = settled(
+        slope(settled(shifted(weights, -1, 0)), after - place) - slope(weights, place - before)
     )
-    masses = jnp.maximum(running_sum(changes) - missed, 0)
+    whole = jnp.where(jnp.abs(place - before) < _SHORT, weights, 0)
+    # A change of density counts in every later bin, and in the part of its own that lies above it.
+    changes, missed = bin_sums(index, [change, change * (place - index) - whole], bins=_BINS)
+    masses = settled(jnp.maximum(running_sum(changes) - missed, 0))
     cell, progress = _invert(masses, masses, levels)
     binned = low + (cell + progress) * width
     resolved = masses.max() <= _HEAVIEST_BIN * weights.sum()
@@ -176,9 +188,9 @@ def smooth_quantiles(
 @jax.custom_jvp
 def _solve(segments: Segments, temperature: Array, levels: Array) -> Array:
     """Newton's method from a coarse table, bisecting whenever a step fails to halve."""
-    least, most = segments.extent()
-    scale = most - least + temperature
-    table = jnp.linspace(least - 5 * temperature, most + 5 * temperature, 48)
+    bottom, top = segments.extent()
+    scale = top - bottom + temperature
+    table = jnp.linspace(bottom - 5 * temperature, top + 5 * temperature, 48)
     guesses = jnp.interp(
         levels, in_blocks(functools.partial(_soft_cdf, segments, temperature), table), table
     )
@@ -197,7 +209,7 @@ def _solve(segments: Segments, temperature: Array, levels: Array) -> Array:
             return following, low, high, jnp.abs(following - value), steps + 1
 
         # The quantile of a constant curve bounds that of any curve on one side of it.
-        low, high = (end + temperature * jax.scipy.special.logit(levels) for end in (least, most))
+        low, high = (end + temperature * jax.scipy.special.logit(levels) for end in (bottom, top))
         state = jnp.clip(guess, low, high), low, high, 2 * (high - low), jnp.array(0)
         return jax.lax.while_loop(
             lambda s: (s[3].max() > 4 * epsilon() * scale) & (s[4] < 120), improve, state
@@ -209,7 +221,7 @@ def _solve(segments: Segments, temperature: Array, levels: Array) -> Array:
 @_solve.defjvp
 def _solve_tangent(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
     segments, temperature, _ = primals
-    quantiles = _solve(*primals)
+    quantiles = kept(_solve(*primals))
 
     def rates(values: Array) -> tuple[Array, Array]:
         _, shift = jax.jvp(

@@ -15,8 +15,8 @@ from jaxtyping import Array, Bool, Float, Int, PyTree
 
 from .._numerics.arrays import AnyArray, epsilon, numpy_for, on_cpu, own
 from .._numerics.kernels import Kernel
-from .._numerics.linear import contract, ratio, solve_normal, weighted_sum
-from .._numerics.ordering import tally
+from .._numerics.linear import contract, ratio, solve_normal
+from .._numerics.reductions import masked_sum, tally
 from .._numerics.staging import everywhere
 from .fit import Sample, Smoother
 
@@ -90,7 +90,7 @@ class LocalLinear(Smoother):
             kernel, distances, usable = pairs(block)
             farthest = functools.reduce(jnp.maximum, map(jnp.abs, distances))
             inside = tally(usable & (farthest < self.kernel.core))
-            return kernel.sum(-1), [weighted_sum(kernel, d) for d in distances], inside
+            return kernel.sum(-1), [masked_sum(kernel > 0, kernel * d) for d in distances], inside
 
         total, moments, inside = summed(totals)
         unit = ratio(1, total)
@@ -103,7 +103,7 @@ class LocalLinear(Smoother):
         def products(block: _Blocks) -> list[list[Array]]:
             kernel, columns = centred(block)
             return [
-                [weighted_sum(kernel, a * b) * unit for b in columns[: i + 1]]
+                [masked_sum(kernel > 0, kernel * a * b) * unit for b in columns[: i + 1]]
                 for i, a in enumerate(columns)
             ]
 

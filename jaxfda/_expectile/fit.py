@@ -11,19 +11,20 @@ from jaxtyping import Array, Bool, Float, Int
 
 from .._curves.alignment import align
 from .._curves.curves import Curves, as_curves
-from .._curves.pairing import in_curve_order
 from .._numerics.arrays import AnyArray, is_concrete, to_jax, view
 from .._numerics.checks import check_size, flagged, missing, warn
 from .._numerics.chunks import map_rows
 from .._numerics.linear import weighted_mean
-from .._numerics.padding import bucket
+from .._numerics.padding import bucket, pad
 from .._numerics.precise import Precise
 from .._numerics.staging import compiled, everywhere, shortcut, staged
 from .._numerics.tuning import scored_rows
 from .local import Reach, Recipe, held_out_errors, predict_at
 from .metrics import Embedding
-from .neighbours import Geometry, Points, Training
-from .trend import SpatialTrend, as_sites
+from .neighbours import Geometry, Points, Screen, Training
+from .trend import SpatialTrend, sites_of
+
+_MOST_UNSCREENED = 32
 
 
 class Trends(NamedTuple):
@@ -130,7 +131,9 @@ class ExpectileFit(eqx.Module):
         training, trends = self.training._replace(weights=weights), self.trends
         if trends is not None:
             trends = Trends(*(trend.reweighted(weights) for trend in trends))
-            points = as_points(trends.curves.residuals(), self.embedding, self.geometry)
+            points = as_points(
+                _widened(self.embedding, trends.curves.residuals()), self.embedding, self.geometry
+            )
             training = training._replace(points=points, y=trends.response.residuals())
         return eqx.tree_at(
             lambda fit: (fit.training, fit.trends),
@@ -171,35 +174,39 @@ class ExpectileFit(eqx.Module):
             )
         shifts = None
         if self.trends is not None:
-            trend = self.trends.response
-            sites = as_sites(
-                in_curve_order(sites, curves.labels, "sites"),
-                trend.space,
-                trend.totals.sites.shape[1],
+            curve, response = self.trends
+            sites = Precise.of(
+                sites_of(curves, sites, response.space, response.totals.sites.shape[1])
             )
-            if len(sites) != len(curves):
-                raise ValueError(
-                    f"`sites` must have a row for each of the {len(curves)} curves, but has "
-                    f"{len(sites)}."
-                )
-            shifts = tuple(trend.at(Precise.of(sites)) for trend in self.trends)
-        rows = align(curves.values, curves.sampling, self.grid), shifts
+            shifts = _widened(self.embedding, curve.at(sites)), response.at(sites)
+        rows = _widened(self.embedding, align(curves.values, curves.sampling, self.grid)), shifts
         shared = self.embedding, self.geometry, self.training, self.reach, self.level, self.floor
         return _predict(rows, shared, recipe=self.recipe, capacity=self._capacity())
+
+
+def _widened(embedding: Embedding, values: Float[Array, "n N"]) -> AnyArray:
+    """Curves padded as the training curves were."""
+    return pad(values, len(embedding.mean), 0, axis=1)
 
 
 def capacity(neighbours: int, training: Training, recipe: Recipe) -> int:
     """How many slots a neighbourhood needs. A kernel with no edge weighs every curve."""
     size = len(training.y)
     # The spare eighth lets the search over all curves stop early.
-    return min(bucket(neighbours) * 9 // 8, size) if neighbours and recipe.kernel.compact else size
+    slots = bucket(neighbours) * 9 // 8 + (0 if training.points.screen is None else 16)
+    return min(slots, size) if neighbours and recipe.kernel.compact else size
 
 
 @compiled
 def as_points(values: Float[Array, "... N"], embedding: Embedding, geometry: Geometry) -> Points:
-    own = geometry.metric is not None or geometry.locating is not None
+    coordinates = embedding.coordinates(values)
+    screened = geometry.metric is None and coordinates.shape[-1] > _MOST_UNSCREENED
+    screen = Screen(coordinates, jnp.sum(coordinates**2, -1)) if screened else None
     return Points(
-        embedding.coordinates(values).T, embedding.scores(values).T, values.T if own else None
+        coordinates.T,
+        embedding.scores(values).T,
+        values.T if geometry.needs_values else None,
+        screen,
     )
 
 
@@ -211,7 +218,7 @@ def cross_validate(
     candidates = len(jax.tree.leaves(reach)[0])
 
     def score(capacity: int) -> tuple[Array, ...]:
-        cost = (len(training.y) * _search_cost(training) + candidates * capacity) // 4
+        cost = (_search_cost(training) + candidates * capacity) // 4
         return map_rows(
             held_out_errors,
             scored,
@@ -243,7 +250,12 @@ def _mean_error(errors: Array, weights: Array, scored: AnyArray) -> Array:
 
 
 def _search_cost(training: Training) -> int:
-    return 1 + max(len(leaf) for leaf in jax.tree.leaves(training.points)) // 8
+    """A user's functions take every pair of curves whole. The built-in ones add up as they go."""
+    points, size = training.points, len(training.y)
+    if points.values is not None:
+        return size * (1 + len(points.values) // 8)
+    # A matrix product needs a few dozen curves at a time, however many it compares them with.
+    return size if points.screen is None else min(size, 2**13)
 
 
 @staged
@@ -252,7 +264,7 @@ def _predict(rows: tuple, shared: tuple, *, recipe: Recipe, capacity: int) -> tu
     size = len(training.y)
 
     def solve(capacity: int) -> tuple[Array, ...]:
-        cost = (size * _search_cost(training) + capacity * (1 + len(training.resolution))) // 2
+        cost = (_search_cost(training) + capacity * (1 + len(training.resolution))) // 2
         return map_rows(_predict_one, rows, *shared, cost=cost, recipe=recipe, capacity=capacity)
 
     predictions, converged = _with_room(solve, capacity, size)

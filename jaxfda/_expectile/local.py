@@ -9,7 +9,8 @@ from jaxtyping import Array, Bool, Float, Int
 
 from .._numerics.kernels import Kernel
 from .._numerics.linear import contract, rank_tolerance, ratio, solve_normal, weighted_mean
-from .._numerics.ordering import at, kth_smallest, tally
+from .._numerics.ordering import at, kth_smallest
+from .._numerics.reductions import tally
 from .._numerics.sorting import sort
 from .._numerics.staging import settled
 from .neighbours import Geometry, Points, Training, guard, neighbourhood, weigh

@@ -12,11 +12,12 @@ from jaxtyping import Array, Bool, Float
 
 from .._curves.alignment import align, common_grid
 from .._curves.curves import Curves, as_curves
-from .._numerics.arrays import AnyArray, eagerly, epsilon, is_concrete, numpy_for, own, view
+from .._numerics.arrays import AnyArray, eagerly, epsilon, is_concrete, numpy_for, on_cpu, own, view
 from .._numerics.checks import as_count, check_size
 from .._numerics.chunks import map_rows
 from .._numerics.components import principal_axes
 from .._numerics.linear import contract, ratio, root, weighted_mean
+from .._numerics.padding import pad
 from .._numerics.precise import Precise
 from .._numerics.staging import compiled, settled
 from .splines import derivative_basis
@@ -43,11 +44,13 @@ class Embedding(NamedTuple):
 class Metric(eqx.Module):
     """A distance between curves on a common grid."""
 
-    def prepare(self, times: Float[AnyArray, " N"]) -> Any:
-        """What the metric needs from the grid alone: here the roots of the trapezoid weights."""
+    def prepare(self, times: Float[AnyArray, " N"], width: int) -> Any:
+        """What the metric needs from the grid alone, for curves padded with zeros to `width`: here
+        the roots of the trapezoid weights.
+        """
         xp = numpy_for(times)
         steps = xp.diff(times)
-        return xp.sqrt((xp.pad(steps, (1, 0)) + xp.pad(steps, (0, 1))) / 2)
+        return pad(xp.sqrt((xp.pad(steps, (1, 0)) + xp.pad(steps, (0, 1))) / 2), width, 0)
 
     @abc.abstractmethod
     def learn(
@@ -69,8 +72,10 @@ class Metric(eqx.Module):
         )
         grid = common_grid(training.sampling)
         rows, columns = (align(batch.values, batch.sampling, grid) for batch in (training, curves))
-        embedding = embed(self, prepare_grid(self, grid), rows, None, axes=0)
-        return map_rows(_distances_to, rows, embedding, columns, cost=columns.size)
+        embedding = embed(self, prepare_grid(self, grid, grid.shape[0]), rows, None, axes=0)
+        return map_rows(
+            _distances_to, rows, embedding, _points(columns, embedding), cost=len(columns)
+        )
 
 
 class L2Metric(Metric):
@@ -95,9 +100,11 @@ class PCAMetric(Metric):
     )
     centre: bool = eqx.field(static=True, default=True)
 
-    def prepare(self, times: AnyArray) -> Any:
+    def prepare(self, times: AnyArray, width: int) -> Any:
+        if self.centre:
+            return super().prepare(times, width)
         xp = numpy_for(times)
-        return super().prepare(times) if self.centre else xp.sqrt(xp.asarray(xp.gradient(times)))
+        return pad(xp.sqrt(xp.asarray(xp.gradient(times))), width, 0)
 
     def learn(self, prepared: Array, values: Array, used: Array, axes: int) -> tuple[Array, Array]:
         data = _centred(values, used) if self.centre else values * used[:, None]
@@ -119,25 +126,23 @@ class DerivativeMetric(Metric):
     order: int = eqx.field(static=True, default=2, converter=lambda x: as_count(x, "order", 1, 3))
     knots: int = eqx.field(static=True, default=20, converter=lambda x: as_count(x, "knots"))
 
-    def prepare(self, times: AnyArray) -> Any:
+    def prepare(self, times: AnyArray, width: int) -> Any:
         if len(times) < self.order + 3:
             raise ValueError(
                 f"A derivative of order {self.order} needs curves of at least {self.order + 3} "
                 "readings."
             )
-        return derivative_basis(
-            times, self.order, max(min(self.knots, 2 * len(times) // 3 - self.order - 3), 0)
-        )
+        knots = max(min(self.knots, 2 * len(times) // 3 - self.order - 3), 0)
+        modes, roughness = derivative_basis(times, self.order, knots)
+        return pad(modes, width, 0), roughness, float(len(times) - modes.shape[1])
 
     def learn(
-        self, prepared: tuple[Array, Array], values: Array, used: Array, axes: int
+        self, prepared: tuple[Array, ...], values: Array, used: Array, axes: int
     ) -> tuple[Array, Array]:
-        modes, roughness = prepared
+        modes, roughness, freedom = prepared
         centred = _centred(values, used)
         amplitudes = _apply(centred, modes)
-        noise = ratio(
-            jnp.sum((centred - _apply(amplitudes, modes.T)) ** 2), len(modes) - modes.shape[1]
-        )
+        noise = ratio(jnp.sum((centred - _apply(amplitudes, modes.T)) ** 2), freedom)
         variance = jnp.sum(amplitudes**2, 0)
         # A mode of pure noise exceeds its expected variance by four standard errors too rarely to
         # matter.
@@ -146,12 +151,12 @@ class DerivativeMetric(Metric):
         return transform, _axes(transform, centred, axes)
 
 
-def prepare_grid(metric: Metric, grid: Precise) -> Any:
+def prepare_grid(metric: Metric, grid: Precise, width: int) -> Any:
     if grid.shape[0] < 2:
         raise ValueError("`curves` need at least two readings each to have distances.")
     with eagerly(grid):
         times = grid.value - grid.value[0] if is_concrete(grid) else grid - grid[0]
-        return jax.tree.map(own, metric.prepare(view(times)))
+        return jax.tree.map(own, metric.prepare(view(times), width))
 
 
 @compiled
@@ -169,17 +174,33 @@ def embed(
 
 def squared_distances(points: Float[Array, "d n"], query: Float[Array, " d"]) -> Float[Array, " n"]:
     """By differences rather than a Gram matrix, so that duplicates are at distance zero."""
-    if len(points) <= 32:  # One fused loop over the points, which a short reduction would prevent.
-        total = jnp.zeros(())
-        for index, (row, at) in enumerate(zip(points, query, strict=True)):
-            # More rows at once would evict each other from the cache.
-            total = (settled(total) if index and index % 8 == 0 else total) + (row - at) ** 2
-        return total
-    return jnp.sum((points - query[:, None]) ** 2, 0)
+
+    def add(total: Array, some: tuple[Array, Array]) -> tuple[Array, None]:
+        # One fused loop over the points, which a short reduction would prevent.
+        return settled(
+            sum(((row - at) ** 2 for row, at in zip(*settled(some), strict=True)), total)
+        ), None
+
+    if not on_cpu():
+        return jnp.sum((points - query[:, None]) ** 2, 0)
+    # More coordinates at once would evict each other from the cache.
+    total, whole = jnp.zeros(points.shape[1]), len(query) // 8 * 8
+    total = add(total, (points[whole:], query[whole:]))[0]
+    groups = points[:whole].reshape(-1, 8, len(total)), query[:whole].reshape(-1, 8)
+    return (
+        jax.lax.scan(jax.checkpoint(add, prevent_cse=False), total, groups, unroll=whole <= 32)[0]
+        if whole
+        else total
+    )  # pyright: ignore[reportPrivateImportUsage]
 
 
-def _distances_to(values: Array, embedding: Embedding, columns: Array) -> Array:
-    return root(squared_distances(embedding.coordinates(columns).T, embedding.coordinates(values)))
+@compiled
+def _points(values: Array, embedding: Embedding) -> Float[Array, "d n"]:
+    return embedding.coordinates(values).T
+
+
+def _distances_to(values: Array, embedding: Embedding, points: Array) -> Array:
+    return root(squared_distances(points, embedding.coordinates(values)))
 
 
 def _apply(values: Array, transform: Array) -> Array:

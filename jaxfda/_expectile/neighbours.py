@@ -7,15 +7,24 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
-from .._numerics.arrays import epsilon
+from .._numerics.arrays import epsilon, on_cpu
+from .._numerics.chunks import in_blocks
 from .._numerics.kernels import Kernel
-from .._numerics.linear import ratio
-from .._numerics.ordering import at, kth_bounds, positions, tally
+from .._numerics.linear import contract, ratio
+from .._numerics.ordering import at, kth_bounds, pick
 from .._numerics.records import Record
+from .._numerics.reductions import greatest, least
 from .._numerics.staging import settled
 from .metrics import squared_distances
 
 Pairwise = Callable[[Array, Array], Array]
+
+
+class Screen(NamedTuple):
+    """Many coordinates, laid out for a matrix product to rule out the curves that are far."""
+
+    rows: Float[Array, "n d"]
+    squares: Float[Array, " n"]
 
 
 class Points(NamedTuple):
@@ -25,9 +34,10 @@ class Points(NamedTuple):
     scores: Float[Array, "q *n"]
     values: Float[Array, "N *n"] | None
     """Kept only for users' own functions."""
+    screen: Screen | None
 
     def take(self, index: Array) -> "Points":
-        return jax.tree.map(lambda leaf: at(leaf, index), self)
+        return jax.tree.map(lambda leaf: at(leaf, index), self._replace(screen=None))
 
 
 class Training(NamedTuple):
@@ -45,6 +55,10 @@ class Geometry(Record):
 
     metric: Pairwise | None
     locating: Pairwise | None
+
+    @property
+    def needs_values(self) -> bool:
+        return self.metric is not None or self.locating is not None
 
     def squared_distances(self, points: Points, query: Points) -> Float[Array, " n"]:
         if self.metric is None:
@@ -79,18 +93,56 @@ def neighbourhood(
     """At least the `count` nearest usable curves, in `capacity` slots; every curve if that many
     fit.
     """
-    squared = settled(
-        jnp.where(usable, geometry.squared_distances(training.points, query), jnp.inf)
+    points, y, weights = training.points, training.y, training.weights
+    if points.screen is not None and 2 * capacity < len(y):
+        index, found, squared = _screened(points.screen, query.coordinates, usable, count, capacity)
+    else:
+        squared = settled(jnp.where(usable, geometry.squared_distances(points, query), jnp.inf))
+        if capacity >= len(y):
+            return Neighbourhood(
+                squared,
+                geometry.offsets(points, query),
+                y,
+                jnp.where(usable, weights, 0),
+                jnp.array(True),
+            )
+        index, found = _within(squared, kth_bounds(squared, count, capacity - 1)[1], capacity)
+        squared = at(squared, index)
+    held = index < len(y)
+    squared, weights = jnp.where(held, squared, jnp.inf), jnp.where(held, at(weights, index), 0)
+    offsets = geometry.offsets(points.take(index), query)
+    return Neighbourhood(*settled((squared, offsets, at(y, index), weights)), found <= capacity)
+
+
+def _within(squared: Array, bound: Array, capacity: int) -> tuple[Array, Array]:
+    return pick(squared <= bound * (1 + _tie()), capacity)
+
+
+def _screened(
+    screen: Screen, query: Float[Array, " d"], usable: Array, count: Array | int, capacity: int
+) -> tuple[Array, Array, Array]:
+    """The curves that may be among the nearest, how many there are, and their squared distances.
+
+    |a|² + |b|² − 2ab is quick but cancels, so it only brackets each distance. The curves that it
+    cannot rule out are then measured by differences.
+    """
+    (rows, squares), fixed = jax.lax.stop_gradient((screen, query))
+    size = squares + jnp.sum(fixed**2)
+    rough = jnp.where(usable, size - 2 * contract("d,nd->n", fixed, rows), jnp.inf)
+    slack = (4 * len(query) ** 0.5 + 8) * epsilon() * size
+    at_most = settled(jnp.abs(rough + slack))
+    # Half of the spare slots are left for curves that the slack lets in.
+    bound = kth_bounds(at_most, count, (count + capacity) // 2)[1]
+    index, found = _within(at_most - 2 * slack, bound, capacity)
+
+    def measure(some: Array) -> Array:
+        return jnp.sum((jnp.take(screen.rows, some, 0, mode="clip") - query) ** 2, -1)
+
+    return (
+        index,
+        found,
+        in_blocks(measure, index, max(2**11 // len(query), 1) if on_cpu() else capacity),
     )
-    points, y, weights, whole = training.points, training.y, training.weights, jnp.array(True)
-    if capacity < len(y):
-        near = squared <= kth_bounds(squared, count, capacity - 1)[1] * (1 + _tie())
-        index = positions(near, capacity)
-        usable, whole = index < len(y), tally(near) <= capacity
-        squared, y, weights = (at(x, index) for x in (squared, y, weights))
-        points, squared = points.take(index), jnp.where(usable, squared, jnp.inf)
-    offsets = geometry.offsets(points, query)
-    return Neighbourhood(*settled((squared, offsets, y, jnp.where(usable, weights, 0))), whole)
 
 
 def weigh(
@@ -123,10 +175,8 @@ def weigh(
 
 def guard(prediction: Array, near: Neighbourhood, weights: Float[Array, "*c k"]) -> Array:
     """Keep a prediction within half their range of the responses that it was made from."""
-    low, high = (
-        jnp.where(weights > 0, near.y, jnp.inf).min(-1),
-        jnp.where(weights > 0, near.y, -jnp.inf).max(-1),
-    )
+    low = least(jnp.where(weights > 0, near.y, jnp.inf))
+    high = greatest(jnp.where(weights > 0, near.y, -jnp.inf))
     low, high = jnp.where(low <= high, low, 0), jnp.where(low <= high, high, 0)
     low, high = low - (high - low) / 2, high + (high - low) / 2
     return jnp.where(prediction < low, low, jnp.where(prediction > high, high, prediction))

@@ -1,5 +1,6 @@
 """Minimise the asymmetric squared loss through optax, and differentiate at the solution."""
 
+import functools
 from typing import Any
 
 import jax
@@ -10,6 +11,7 @@ from jaxtyping import Array, Bool, Float
 from .._numerics.arrays import epsilon
 from .._numerics.descent import descend, largest, with_step_halving
 from .._numerics.linear import solve_normal
+from .._numerics.reductions import masked_sum
 from .problem import Problem
 
 
@@ -38,9 +40,10 @@ def _evaluate(
         residuals > 0, problem.weights * (level * unit), problem.weights * ((1 - level) * unit)
     )
     columns = [1, *problem.regressors[1:]]
-    hessian = [[jnp.sum(weights * a * b) for b in columns[: i + 1]] for i, a in enumerate(columns)]
-    gradient = -jnp.stack([jnp.sum(weights * residuals * column) for column in columns])
-    return jnp.sum(weights * residuals**2) / 2, gradient, {"hessian": hessian}
+    total = functools.partial(masked_sum, weights > 0)
+    hessian = [[total(weights * a * b) for b in columns[: i + 1]] for i, a in enumerate(columns)]
+    gradient = -jnp.stack([total(weights * residuals * column) for column in columns])
+    return total(weights * residuals**2) / 2, gradient, {"hessian": hessian}
 
 
 def fit_expectile(

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from .._numerics.linear import rank_tolerance, ratio, root
-from .._numerics.ordering import first
+from .._numerics.reductions import first
 
 
 class Problem(NamedTuple):

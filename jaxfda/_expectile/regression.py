@@ -14,7 +14,7 @@ from .._curves.alignment import align, common_grid
 from .._curves.curves import Curves, as_curves
 from .._curves.pairing import in_curve_order
 from .._curves.tables import id_column
-from .._numerics.arrays import is_concrete, own, to_jax, view
+from .._numerics.arrays import eagerly, is_concrete, own, to_jax, view
 from .._numerics.checks import (
     as_count,
     as_numbers,
@@ -29,7 +29,7 @@ from .._numerics.checks import (
 )
 from .._numerics.kernels import as_kernel
 from .._numerics.labels import Labels, group_codes
-from .._numerics.padding import pad, padded_length
+from .._numerics.padding import blanked, has_nan, pad, padded_length
 from .._numerics.staging import compiled
 from .fit import ExpectileFit, Selection, Trends, as_points, capacity, cross_validate
 from .local import Reach, Recipe
@@ -37,7 +37,7 @@ from .metrics import L2Metric, Metric, PCAMetric, embed, prepare_grid
 from .neighbours import Geometry, Pairwise, Training
 from .newton import fit_expectile
 from .simplex import fit_quantile
-from .trend import as_sites, as_space, fit_trend
+from .trend import as_space, fit_trend, sites_of
 
 _MOST_SLOPES = 12
 _CANDIDATES = 20
@@ -152,19 +152,19 @@ def _regress(solver: Callable, curves: Curves, y: Any, level: Any, **options: An
     trends = None
     if options["sites"] is not None:
         space = as_space("gaussian", options["site_distance"])
-        sites = as_sites(in_curve_order(options["sites"], curves.labels, "sites"), space)
-        if len(sites) != len(curves):
-            raise ValueError(
-                f"`sites` must have a row for each of the {len(curves)} curves, but has "
-                f"{len(sites)}."
-            )
+        sites = sites_of(curves, options["sites"], space)
         pairs = zip((values, y), options["site_bandwidths"], strict=True)
         trends = Trends(*(fit_trend(sites, x, weights, bandwidth, space) for x, bandwidth in pairs))
         values, y = (trend.residuals() for trend in trends)
 
     metric, geometry = _as_geometry(options["metric"], options["locating"])
     slopes = as_count(options["slopes"], "slopes", 0, _MOST_SLOPES)
-    embedding = embed(metric, prepare_grid(metric, grid), values, view(weights) > 0, axes=slopes)
+    # Users' own functions must see the curves as they are.
+    width = values.shape[1] if geometry.needs_values else padded_length(values, 1)
+    values = pad(values, width, 0, axis=1)
+    embedding = embed(
+        metric, prepare_grid(metric, grid, width), values, view(weights) > 0, axes=slopes
+    )
     resolution = embedding.resolution
     if geometry.locating is not None:
         resolution = to_jax(np.zeros(jax.eval_shape(geometry.locating, values[0], values[0]).size))
@@ -222,11 +222,13 @@ def _rows(
         if isinstance(groups, str)
         else in_curve_order(groups, labels, "groups")
     )
-    usable = _warn_of_missing(np.union1d(missing(values), missing(y)), labels)
+    with eagerly((values, y)):
+        empty = has_nan(values) | has_nan(y)
+    usable = _warn_of_missing(np.union1d(missing(y), missing(values)), labels)
     if is_concrete(weights):
         usable &= weights > 0
     size = padded_length(values, 0)
-    rows = _exclude_missing(*(pad(x, size, 0) for x in (values, own(y), weights)))
+    rows = blanked((values, own(y), weights), empty, size)
     return *rows, pad(group_codes(groups, count), size, 0), int(usable.sum())
 
 
@@ -237,16 +239,6 @@ def _warn_of_missing(empty: np.ndarray, labels: Labels) -> np.ndarray:
     if len(empty):
         warn(f"Left out of the fit, for {reason}: {labels.name(empty)}.")
     return ~np.isin(np.arange(len(labels)), empty)
-
-
-@compiled
-def _exclude_missing(values: Array, y: Array, weights: Array) -> tuple[Array, Array, Array]:
-    empty = jnp.isnan(values).any(1) | jnp.isnan(y)
-    return (
-        jnp.where(empty[:, None], 0, values),
-        jnp.where(empty, 0, y),
-        jnp.where(empty, 0, weights),
-    )
 
 
 @compiled

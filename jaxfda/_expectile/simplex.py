@@ -15,7 +15,8 @@ from jaxtyping import Array, Bool, Float, Int
 from .._numerics.arrays import epsilon
 from .._numerics.descent import descend, largest
 from .._numerics.linear import contract, inverse
-from .._numerics.ordering import first, kth_smallest
+from .._numerics.ordering import kth_smallest
+from .._numerics.reductions import first
 from .problem import Problem
 
 

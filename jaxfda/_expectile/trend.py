@@ -8,6 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
+from .._curves.curves import Curves
+from .._curves.pairing import in_curve_order
 from .._numerics.arrays import AnyArray, eagerly, is_concrete, namespace, to_jax, view
 from .._numerics.checks import (
     as_finite,
@@ -23,7 +25,7 @@ from .._numerics.checks import (
 from .._numerics.chunks import map_chunks
 from .._numerics.kernels import Kernel, as_kernel
 from .._numerics.linear import contract, ratio, root, weighted_mean
-from .._numerics.padding import bucket, pad, padded_length
+from .._numerics.padding import blanked, bucket, has_nan, pad, padded_length
 from .._numerics.precise import Precise
 from .._numerics.staging import compiled
 from .._numerics.tuning import Tuned, scan_then_minimise, scored_rows, trimmed
@@ -195,6 +197,16 @@ def as_sites(sites: Any, space: Space, count: int | None = None) -> Float[AnyArr
     return array
 
 
+def sites_of(curves: Curves, sites: Any, space: Space, count: int | None = None) -> AnyArray:
+    """`as_sites`, with a row for each curve and in their order."""
+    sites = as_sites(in_curve_order(sites, curves.labels, "sites"), space, count)
+    if len(sites) != len(curves):
+        raise ValueError(
+            f"`sites` must have a row for each of the {len(curves)} curves, but has {len(sites)}."
+        )
+    return sites
+
+
 def fit_trend(
     sites: AnyArray, values: Array, weights: AnyArray, bandwidth: Any, space: Space
 ) -> SpatialTrend:
@@ -204,7 +216,10 @@ def fit_trend(
         distinct = pad(distinct, bucket(len(distinct)))
     else:
         distinct, index = sites, np.arange(len(sites))
-    rows = _Rows(to_jax(pad(index.reshape(-1), len(values), 0)), *_drop_missing(values, weights))
+    rows = _Rows(
+        to_jax(pad(index.reshape(-1), len(values), 0)),
+        *blanked((values, weights), has_nan(values), len(values)),
+    )
     totals = _total(rows, Precise.of(distinct))
     tuning = None
     if bandwidth is None:
@@ -219,13 +234,6 @@ def fit_trend(
             else namespace(view(bandwidth)).broadcast_to(bandwidth, count)
         )
     return SpatialTrend(to_jax(bandwidth), tuning, rows, totals, space)
-
-
-@compiled
-def _drop_missing(values: Array, weights: Array) -> tuple[Array, Array]:
-    return jnp.nan_to_num(values), jnp.where(
-        jnp.isnan(values).reshape(len(values), -1).any(1), 0, weights
-    )
 
 
 @compiled

@@ -14,17 +14,19 @@ import jax
 import jax.core
 import jax.numpy as jnp
 import numpy as np
+from jax.ad_checkpoint import checkpoint_name
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxtyping import Array, PyTree
 
 from .arrays import AnyArray, adopt, eagerly, host_buffer, is_concrete, on_cpu, view
 from .padding import pad
-from .threads import ONE_CORE_OPTIONS, on_threads
+from .threads import ONE_CORE_OPTIONS, cores, on_threads
 
 # Numbers in a chunk's largest intermediate array: about a cache on a CPU, far more on a GPU.
 _CPU_BUDGET = 2**17
 _ACCELERATOR_BUDGET = 2**26
 BLOCK = 16
+_KEPT = "jaxfda.kept"
 
 
 class _Task(NamedTuple):
@@ -107,22 +109,25 @@ def _power_of_two(least: int) -> int:
     return 1 << (least - 1).bit_length()
 
 
-@functools.partial(jax.jit, static_argnums=0, compiler_options=ONE_CORE_OPTIONS)
-def _one_chunk(task: _Task, rows: PyTree, shared: tuple) -> PyTree:
-    return task(rows, shared)
+@functools.partial(jax.jit, static_argnums=(0, 1), compiler_options=ONE_CORE_OPTIONS)
+def _one_call(task: _Task, size: int, rows: PyTree, shared: tuple) -> PyTree:
+    return _in_sequence(task, size, rows, shared)
 
 
-def _across_cores(task: _Task, size: int, rows: PyTree, shared: tuple) -> PyTree:
+def _across_cores(task: _Task, inner: int, rows: PyTree, shared: tuple) -> PyTree:
     count = _count(rows)
-    size = min(size, _power_of_two(count))
+    size = inner = min(inner, _power_of_two(count))
+    if count >= 8 * size * cores():
+        # With plenty to share out, fewer calls cost less, and smaller chunks suit the cache better.
+        size, inner = 2 * size, max(size // 2, min(size, 32))
     if size == count:
-        return _one_chunk(task, rows, shared)
+        return _one_call(task, inner, rows, shared)
     leaves, structure = jax.tree.flatten(rows)
     leaves = [view(leaf) if len(leaf) == count else leaf for leaf in leaves]
 
     def run(start: int) -> PyTree:
         chunk = [pad(x[start : start + size], size) if len(x) == count else x for x in leaves]
-        return _one_chunk(task, structure.unflatten(chunk), shared)
+        return _one_call(task, inner, structure.unflatten(chunk), shared)
 
     if size > count:
         return jax.tree.map(lambda part: np.asarray(part)[:count], run(0))
@@ -200,6 +205,12 @@ def in_blocks(function: Callable[[Array], PyTree], items: Array, size: int = BLO
     return jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:])[:count], results)
 
 
+def kept(result: Array) -> Array:
+    """Mark a small result of costly work, for reverse mode to store rather than recompute."""
+    return checkpoint_name(result, _KEPT)
+
+
 def _recomputed(function: Callable[[PyTree], PyTree]) -> Callable[[PyTree], PyTree]:
     """Recomputing each chunk on the way back keeps a gradient's memory as small as a value's."""
-    return jax.checkpoint(function, prevent_cse=False)  # pyright: ignore[reportPrivateImportUsage]
+    policy = jax.checkpoint_policies.save_only_these_names(_KEPT)  # pyright: ignore[reportPrivateImportUsage]
+    return jax.checkpoint(function, prevent_cse=False, policy=policy)  # pyright: ignore[reportPrivateImportUsage]

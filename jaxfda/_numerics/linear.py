@@ -90,12 +90,6 @@ def _inverse_tangent(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Arr
     return result, -contract("ij,jk,kl->il", result, *tangents, result)
 
 
-def weighted_sum(weights: Float[Array, "... n"], terms: Float[Array, "... n"]) -> Array:
-    """Σ weights × terms along the last axis, for weights that are not negative."""
-    # The selection changes nothing, but keeps XLA from handing the product to a slower routine.
-    return jnp.sum(jnp.where(weights > 0, weights * terms, 0), -1)
-
-
 def weighted_mean(values: Float[Array, "n ..."], weights: Float[Array, " n"]) -> Array:
     """The mean over the first axis, summed about the heaviest row so offsets cost nothing."""
     origin = jax.lax.stop_gradient(values[jnp.argmax(weights)])

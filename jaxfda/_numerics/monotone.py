@@ -11,7 +11,9 @@ from jaxtyping import Array, Float
 from .arrays import AnyArray, eagerly, on_cpu, to_jax, view
 from .checks import as_bounds, as_positive, without_infinity
 from .chunks import map_chunks
-from .ordering import at, positions, running_count, shifted, tally
+from .ordering import at, positions, running_count, shifted
+from .padding import pad
+from .reductions import tally
 
 Bounds = tuple[Array, Array] | None
 
@@ -72,7 +74,7 @@ def _pool(values: Array, weights: Array) -> Array:
     # A comparison with NaN is false, so a row that holds one is picked too, and comes back NaN.
     pending = (tally(values[:, 1:] >= values[:, :-1]) < length - 1) | jnp.isnan(weights.sum(-1))
     group = min(count, 32) if on_cpu() else count
-    queue = positions(pending, count + -count % group).reshape(-1, group)
+    queue = pad(positions(pending), count + -count % group, count).reshape(-1, group)
 
     def fix(step: Array, result: Array) -> Array:
         picked = queue[step]

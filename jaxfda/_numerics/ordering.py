@@ -10,6 +10,7 @@ from jaxtyping import Array, Bool, Float, Int
 from .arrays import on_cpu
 from .batching import over_rows
 from .linear import contract
+from .reductions import first, greatest, least, masked_sum, tally
 from .sorting import float_bits
 from .staging import settled
 
@@ -29,19 +30,30 @@ def bisect(
     before: Callable[[Array], Array], length: int, shape: tuple[int, ...]
 ) -> Int[Array, "..."]:
     """How many of the indices below `length` satisfy `before`, which must hold for a prefix."""
-    depth = length.bit_length()
+    return _refine(before, length, jnp.zeros(shape, jnp.int32), length.bit_length())
+
+
+def _refine(before: Callable[[Array], Array], length: int, start: Array, depth: int) -> Array:
+    """Find the lowest `depth` bits of `bisect`'s count."""
 
     def halve(step: Array, count: Array) -> Array:
         trial = count + (1 << (depth - 1 - step)).astype(jnp.int32)
         return jnp.where((trial <= length) & before(trial - 1), trial, count)
 
-    return jax.lax.fori_loop(0, depth, halve, jnp.zeros(shape, jnp.int32))
+    return jax.lax.fori_loop(0, depth, halve, start)
 
 
 def count_below(ordered: Float[Array, " n"], values: Float[Array, "..."]) -> Int[Array, "..."]:
+    """How many of some ordered entries lie below each value."""
     if len(ordered) == 0:
         return jnp.zeros(values.shape, jnp.int32)
-    return bisect(lambda index: at(ordered, index) < values, len(ordered), values.shape)
+    # Comparing every value with a few landmarks costs less than the lookups that it saves.
+    depth = max(len(ordered).bit_length() - 4, 0)
+    landmarks = ordered[2**depth - 1 :: 2**depth]
+    start = jnp.zeros(values.shape, jnp.int32)
+    for index, landmark in enumerate(landmarks, 1):
+        start = jnp.where(landmark < values, index << depth, start)
+    return _refine(lambda index: at(ordered, index) < values, len(ordered), start, depth)
 
 
 def kth_bounds(
@@ -62,7 +74,7 @@ def kth_bounds(
         middle = low + (high - low) // 2
         below = values <= jax.lax.bitcast_convert_type(middle, values.dtype)
         count = tally(below)
-        reached = (count if weights is None else jnp.where(below, weights, 0).sum()) >= rank
+        reached = (count if weights is None else masked_sum(below, weights)) >= rank
         return jax.tree.map(
             lambda a, b: jnp.where(reached, a, b),
             (low, middle, before, count),
@@ -73,7 +85,7 @@ def kth_bounds(
         low, high, before, through = state
         return (low < high) & (through - before > 1) & (through > room)
 
-    ends = float_bits(jnp.abs(values.min())), float_bits(jnp.where(finite, values, 0).max())
+    ends = float_bits(jnp.abs(least(values))), float_bits(greatest(jnp.where(finite, values, 0)))
     bounds = jax.lax.while_loop(loose, halve, (*ends, 0 * tally(finite), tally(finite)))[:2]
     return jax.tree.map(lambda bits: jax.lax.bitcast_convert_type(bits, values.dtype), bounds)
 
@@ -85,23 +97,6 @@ def kth_smallest(
     ties.
     """
     return jnp.where(values >= kth_bounds(values, rank, 0, weights)[0], values, jnp.inf).min()
-
-
-def tally(mask: Bool[Array, "... n"]) -> Float[Array, "..."]:
-    """How often a mask holds along its last axis. Floats sum several times faster than integers."""
-    dtype = jnp.float32 if mask.shape[-1] < 2**24 else jnp.int32
-    return jnp.where(mask, dtype(1), dtype(0)).sum(-1)
-
-
-def first(mask: Bool[Array, " n"]) -> Int[Array, ""]:
-    """`argmax` of a mask, as a vectorised minimum."""
-    if len(mask) >= 2**24:
-        return jnp.argmax(mask).astype(jnp.int32)
-    return (
-        jnp.where(mask, jnp.arange(len(mask), dtype=jnp.float32), len(mask) - 1)
-        .min()
-        .astype(jnp.int32)
-    )
 
 
 def median(values: Float[Array, " n"], included: Bool[Array, " n"]) -> Float[Array, ""]:
@@ -116,10 +111,10 @@ def median(values: Float[Array, " n"], included: Bool[Array, " n"]) -> Float[Arr
 
 def running_sum(values: Float[Array, "... n"]) -> Float[Array, "... n"]:
     """`cumsum` along the last axis; on a CPU as triangular products, three times faster."""
-    length, block = values.shape[-1], 32
+    length, block = values.shape[-1], 16
     if not on_cpu():
         return jnp.cumsum(values, -1)
-    if length <= block:
+    if length <= 4 * block:
         return contract("...j,ij->...i", values, jnp.tri(length, dtype=values.dtype))
     widths = [(0, 0)] * (values.ndim - 1) + [(0, -length % block)]
     within = running_sum(jnp.pad(values, widths).reshape(*values.shape[:-1], -1, block))
@@ -136,43 +131,42 @@ def running_count(
     return running_sum(counts.astype(jnp.float32)).astype(jnp.int32)
 
 
-def _words(mask: Bool[Array, " n"]) -> Int[Array, " words"]:
-    """The mask, packed sixteen entries to a number."""
-    bits = jnp.pad(jnp.where(mask, jnp.float32(1), jnp.float32(0)), (0, -len(mask) % 16))
-    return contract("wb,b->w", bits.reshape(-1, 16), 2 ** jnp.arange(16, dtype=jnp.float32)).astype(
-        jnp.int32
-    )
-
-
-def positions(mask: Bool[Array, " n"], size: int | None = None) -> Int[Array, " size"]:
-    """The indices at which the mask holds, in order, followed by copies of its length.
-
-    Picking a few entries out of many costs little more than reading them.
-    """
+def positions(mask: Bool[Array, " n"]) -> Int[Array, " n"]:
+    """The indices at which the mask holds, in order, followed by copies of its length."""
     length = len(mask)
-    wanted = jnp.arange(length if size is None else size, dtype=jnp.int32)
-    if len(wanted) >= length:
-        # Each index lands on its rank, as a difference from the length; the others add nothing.
-        rank = jnp.maximum(running_count(mask) - 1, 0)
-        return (
-            length
-            + bin_sums(rank, [jnp.where(mask, wanted[:length] - length, 0)], bins=len(wanted))[0]
-        )
-    words = _words(mask)
-    through = running_count(jax.lax.population_count(words), 16)
-    which = bisect(lambda index: at(through, index) <= wanted, len(words), wanted.shape)
-    word = at(words, which)
-    later, bit = at(through, which) - wanted, jnp.zeros_like(wanted)
+    # Each index lands on its rank, as a difference from the length; the others add nothing.
+    terms = jnp.where(mask, jnp.arange(-length, 0, dtype=jnp.int32), 0)
+    return length + bin_sums(jnp.maximum(running_count(mask) - 1, 0), [terms], bins=length)[0]
+
+
+def pick(mask: Bool[Array, " n"], size: int) -> tuple[Int[Array, " size"], Int[Array, ""]]:
+    """Up to `size` of `positions`, in no set order; and how many there are in all.
+
+    The mask is packed into words, so picking a few out of many costs little more than reading them.
+    """
+    length, wanted = len(mask), jnp.arange(size, dtype=jnp.int32)
+    rows = jnp.pad(mask, (0, -length % 16)).reshape(16, -1)
+    words = jnp.zeros(rows.shape[1], jnp.int32)
+    for bit, row in enumerate(rows):
+        words = jnp.where(row, words | (1 << bit), words)
+    words = settled(words)
+    through = settled(running_count(jax.lax.population_count(words), 16))
+    which = count_below(through, wanted + 1)
+    word, later = settled((at(words, which), at(through, which) - wanted))
+    bit = jnp.zeros_like(wanted)
     for half in (8, 4, 2, 1):  # The highest place that leaves enough set bits at or above it.
         bit += jnp.where(jax.lax.population_count(word >> (bit + half)) >= later, half, 0)
-    return settled(jnp.where(which < len(words), 16 * which + bit, length))
+    return settled(jnp.where(which < len(words), bit * len(words) + which, length)), through[-1]
 
 
 def latest(mask: Bool[Array, " n"]) -> Int[Array, " n"]:
     """For each index the last one up to it at which the mask holds; before any, the first that
     does.
     """
-    words = _words(mask)
+    bits = jnp.pad(jnp.where(mask, jnp.float32(1), jnp.float32(0)), (0, -len(mask) % 16))
+    words = contract(
+        "wb,b->w", bits.reshape(-1, 16), 2 ** jnp.arange(16, dtype=jnp.float32)
+    ).astype(jnp.int32)
     starts = 16 * jnp.arange(len(words), dtype=jnp.int32)
 
     def highest(bits: Array, start: Array, otherwise: Any) -> Array:

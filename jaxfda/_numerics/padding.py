@@ -1,12 +1,13 @@
 """Pad arrays to standard sizes, so that similar data sets share their compilations."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array
+from jaxtyping import Array, Bool
 
-from .arrays import AnyArray, eagerly, host_buffer, take_rows, view
+from .arrays import AnyArray, eagerly, host_buffer, is_concrete, namespace, take_rows, view
 
 _LARGEST_PADDED = 2**21  # Beyond this many numbers, a padded copy costs more than it saves.
 
@@ -17,10 +18,14 @@ def bucket(size: int) -> int:
     return -(-size // step) * step
 
 
+def worth_padding(numbers: int) -> bool:
+    return numbers <= _LARGEST_PADDED
+
+
 def padded_length(array: AnyArray, axis: int) -> int:
     """The length to pad an axis to. Only small concrete arrays on the host are worth padding."""
     length = array.shape[axis]
-    worthwhile = isinstance(view(array), np.ndarray) and array.size <= _LARGEST_PADDED
+    worthwhile = isinstance(view(array), np.ndarray) and worth_padding(array.size)
     return bucket(length) if worthwhile else length
 
 
@@ -53,3 +58,20 @@ def trim(array: AnyArray, length: int, *, axis: int = 0) -> Array:
     if array.shape[axis] == length:
         return array
     return take_rows(array, (*(slice(None),) * (axis % array.ndim), slice(length)))
+
+
+def blanked(arrays: Sequence[AnyArray], empty: Bool[AnyArray, " n"], length: int) -> list[AnyArray]:
+    """Training arrays padded to `length` rows, with zeros in the padding and in `empty` rows."""
+    if not is_concrete(empty) or np.any(np.asarray(empty)):
+        with eagerly((arrays, empty)):
+            arrays, empty = [view(array) for array in arrays], view(empty)
+            xp = namespace(empty, *arrays)
+            arrays = [xp.where(empty.reshape(-1, *[1] * (x.ndim - 1)), 0, x) for x in arrays]
+    return [pad(array, length, 0) for array in arrays]
+
+
+def has_nan(array: AnyArray) -> Bool[AnyArray, " n"]:
+    """Whether each row holds a NaN."""
+    with eagerly(array):
+        array = view(array)
+        return (array != array).reshape(len(array), -1).any(1)
