@@ -18,7 +18,8 @@ from .._numerics.checks import as_count, check_size
 from .._numerics.chunks import in_blocks
 from .._numerics.threads import on_threads
 from .checkpoint import Checkpoint
-from .program import Program, is_key
+from .program import Program
+from .signature import is_key
 
 
 def monte_carlo(

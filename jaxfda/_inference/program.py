@@ -5,7 +5,7 @@ import hashlib
 import math
 import re
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
 import jax
@@ -18,12 +18,13 @@ from jaxtyping import Array, PyTree
 
 from .._numerics.arrays import devices, on_cpu
 from .._numerics.threads import ONE_CORE_OPTIONS, cores
+from .signature import is_key, signature
 
 # Numbers in a batch's largest intermediate array.
 _CPU_BUDGET = 2**18
 _ACCELERATOR_BUDGET = 2**27
-_KEPT_EXECUTABLES = 16
-_executables: OrderedDict[tuple, Any] = OrderedDict()
+_KEPT_EXECUTABLES = 32
+_executables: OrderedDict[Hashable, tuple[Any, int]] = OrderedDict()
 
 
 class Program(NamedTuple):
@@ -97,24 +98,20 @@ class Program(NamedTuple):
 
         replicated = NamedSharding(mesh, everywhere)
         shared = jax.tree.map(lambda x: _replicate(x, replicated), (self.constants, key))
-        lowered = jax.jit(run, out_shardings=replicated, keep_unused=True).lower(
-            *shared, np.uint32(0), np.uint32(0)
-        )
-        text = lowered.as_text()
-        # XLA gives one CPU device little parallelism within a batch, so each core runs its own.
-        # Batched LAPACK calls are the exception: several at once can deadlock.
-        batched_lapack = re.search(r'@lapack_.*num_batch_dims = "[1-9]', text)
-        workers = cores() if on_cpu() and mesh.size == 1 and not batched_lapack else 1
-        executable = _compiled_once(lowered, text, mesh, workers)
+        arguments = *shared, np.uint32(0), np.uint32(0)
+
+        def lower() -> tuple[Any, int]:
+            return _compile(
+                jax.jit(run, out_shardings=replicated, keep_unused=True).lower(*arguments), mesh
+            )
+
+        settings = repr(jax.config.values), *map(jax.typeof, jax.tree.leaves(shared))
+        executable, workers = _remembered((signature(self.jaxpr), size, mesh, settings), lower)
 
         def call(first: int, last: int) -> list[np.ndarray]:
             return [np.asarray(x) for x in executable(*shared, np.uint32(first), np.uint32(last))]
 
         return call, workers
-
-
-def is_key(array: Any) -> bool:
-    return jnp.issubdtype(getattr(array, "dtype", float), jax.dtypes.prng_key)
 
 
 def _as_keys(data: Array, dtype: Any) -> Array:
@@ -130,19 +127,30 @@ def _replicate(array: Any, sharding: NamedSharding) -> Array:
     return jax.make_array_from_process_local_data(sharding, np.asarray(array), np.shape(array))
 
 
-def _compiled_once(lowered: Any, text: str, mesh: Mesh, workers: int) -> Any:
-    """Reuse the executable of an identical program, whichever Python function it came from."""
+def _compile(lowered: Any, mesh: Mesh) -> tuple[Any, int]:
+    """The executable, and how many calls of it should run at once."""
+    text = lowered.as_text()
+    # XLA gives one CPU device little parallelism within a batch, so each core runs its own.
+    # Batched LAPACK calls are the exception: several at once can deadlock.
+    batched_lapack = re.search(r'@lapack_.*num_batch_dims = "[1-9]', text)
+    workers = cores() if on_cpu() and mesh.size == 1 and not batched_lapack else 1
     options = dict(ONE_CORE_OPTIONS) if workers > 1 else {}
     if devices()[0].platform == "gpu":  # Triton can take minutes to compile one batched product.
         options["xla_gpu_enable_triton_gemm"] = False
     if "callback" in text:  # The text does not say which Python function would be called.
-        return lowered.compile(options)
+        return lowered.compile(options), workers
+    # Other libraries' traces can hold objects that are made anew each time, yet lower alike.
     types = tuple(str(argument.dtype) for argument in jax.tree.leaves(lowered.args_info))
     identity = hashlib.sha256(text.encode()).digest(), types, mesh
-    _executables[identity] = _executables.pop(identity, None) or lowered.compile(options)
+    return _remembered(identity, lambda: (lowered.compile(options), workers))
+
+
+def _remembered(identity: Hashable, build: Callable[[], tuple[Any, int]]) -> tuple[Any, int]:
+    """Reuse the executable of an identical program, whichever Python function it came from."""
+    found = _executables[identity] = _executables.pop(identity, None) or build()
     if len(_executables) > _KEPT_EXECUTABLES:
         _executables.popitem(last=False)
-    return _executables[identity]
+    return found
 
 
 def _largest_array(jaxpr: Any, seen: set[int]) -> int:
