@@ -82,12 +82,8 @@ def settled(tree: Tree) -> Tree:
 
 @jax.custom_jvp
 def _settled(array: Array) -> Array:
-    if array.size == 0:
-        return array
-    probe = array[(0,) * array.ndim]
-    never = eqxi.unvmap_any((probe > 0) & (probe < 0))
-    spoil = jnp.logical_not if array.dtype == bool else jnp.negative
-    return jax.lax.while_loop(lambda s: s[0], lambda s: (~s[0], spoil(s[1])), (never, array))[1]
+    never = jax.lax.optimization_barrier(jnp.array(False))
+    return jax.lax.while_loop(lambda state: state[0], lambda state: (state[0], jax.lax.optimization_barrier(state[1])), (never, array))[1]
 
 
 _settled.defjvp(lambda primals, tangents: (_settled(*primals), *tangents))
