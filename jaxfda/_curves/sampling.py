@@ -12,7 +12,7 @@ from .._numerics.chunks import map_rows
 from .._numerics.ordering import at, latest, median, positions, running_count, shifted
 from .._numerics.padding import pad, padded_length, trim
 from .._numerics.precise import Precise
-from .._numerics.staging import everywhere, shortcut, staged
+from .._numerics.staging import everywhere, settled, shortcut, staged
 
 _GAP_IN_SPACINGS = 20
 _ROUNDING = 1 + 1e-5  # A spacing of exactly `max_gap` is no gap, however it was rounded.
@@ -128,7 +128,8 @@ def _find_gaps(row: tuple[Precise, Array, Array | None]) -> tuple[Array, ...]:
     times, present, max_gap = row
     last = latest(present)
     # The first reading is its own predecessor.
-    elapsed = jnp.where(present, times - times[shifted(last, 1, last[0])], 0)
+    previous = settled(shifted(last, 1, last[0]))
+    elapsed = settled(jnp.where(present, times - times.map(lambda part: at(part, previous)), 0))
     moved = elapsed > 0
     spacing = median(elapsed, moved)
     if max_gap is None:
@@ -152,7 +153,7 @@ def _medians_of_five(spacings: Float[Array, " N"]) -> Float[Array, " N+6"]:
     """Entry k is the median of the finite spacings among the five before the k-th, or 0 if none
     are.
     """
-    padded = jnp.pad(spacings, 5, constant_values=jnp.inf)
+    padded = settled(jnp.pad(settled(spacings), 5, constant_values=jnp.inf))
     window = [padded[shift : shift + len(spacings) + 6] for shift in range(5)]
     count = sum((x < jnp.inf).astype(jnp.int32) for x in window)
     for a, b in [
@@ -169,7 +170,7 @@ def _medians_of_five(spacings: Float[Array, " N"]) -> Float[Array, " N+6"]:
         window[a], window[b] = jnp.minimum(window[a], window[b]), jnp.maximum(window[a], window[b])
     low, middle, high = window[:3]
     by_count = [jnp.zeros_like(low), low, (low + middle) / 2, middle, (middle + high) / 2, high]
-    return jax.lax.select_n(count, *by_count)
+    return settled(jax.lax.select_n(count, *by_count))
 
 
 def too_coarse(times: AnyArray, sampling: Sampling) -> Bool[AnyArray, " #n"]:

@@ -3,7 +3,6 @@
 import datetime
 from typing import Any
 
-import jax.numpy as jnp
 import numpy as np
 
 from .._numerics.arrays import AnyArray, is_concrete
@@ -32,7 +31,7 @@ def as_times(value: Any, name: str, unit: str | None) -> tuple[AnyArray, str | N
         array = _parse(array, name)
     if array.dtype.kind in "mM":
         return _in_units(array, unit or "days"), unit or "days"
-    if not is_concrete(array) and jnp.issubdtype(array.dtype, jnp.integer):
+    if array.dtype.kind in "iu" and not is_concrete(array):
         return array, unit  # A float32 would round them.
     return as_numbers(array, name), unit
 

@@ -9,6 +9,7 @@ from jaxtyping import Array, Bool, Float, Int
 from .._numerics.ordering import at, bisect, positions, running_count
 from .._numerics.precise import Precise
 from .._numerics.reductions import tally
+from .._numerics.staging import settled
 from .sampling import Sampling
 
 
@@ -40,7 +41,7 @@ def locate(
     """
     distinct = sampling.distinct()
     first_at, rank = positions(distinct), running_count(distinct)
-    times, count = sampling.times.map(lambda part: at(part, first_at)), rank[-1]
+    times, count = settled(sampling.times.map(lambda part: at(part, first_at))), rank[-1]
     where = sampling.times if targets is None else targets
 
     def time(index: Array) -> Precise:
@@ -58,9 +59,11 @@ def locate(
     left, right = (
         (after - 1, after) if leave_out is None else (after - 2 - leave_out, after + leave_out)
     )
-    to_left, to_right = (
-        [distance(start + way * k) for k in range(degree + 1)]
-        for start, way in ((left, -1), (right, 1))
+    to_left, to_right = settled(
+        [
+            [distance(start + way * k) for k in range(degree + 1)]
+            for start, way in ((left, -1), (right, 1))
+        ]
     )
     # The degree + 1 nearest times are k on the left and the rest on the right, for some k.
     splits = (jnp.maximum(to_left[k], to_right[degree - 1 - k]) for k in range(degree))
@@ -103,5 +106,6 @@ def well_filled(sampling: Sampling, reach: Array, least: int) -> Bool[Array, " n
         lambda k: times.map(lambda x: at(x, k)) - times[None] < ends, length, (2, length)
     )
     before = jnp.pad(running_count(sampling.distinct()), ((0, 0), (1, 0)))
-    short = at(before, high) - at(before, low) < jnp.maximum(least, (high - low) // 16)
+    enough = settled(jnp.maximum(least, (high - low) // 16))
+    short = settled(at(before, high) - at(before, low)) < enough
     return tally(sampling.present & short) == 0

@@ -34,6 +34,10 @@ def epsilon() -> float:
     return float(np.finfo(float_type()).eps)
 
 
+def is_float(array: AnyArray) -> bool:
+    return array.dtype.kind == "f" or jnp.issubdtype(array.dtype, jnp.floating)
+
+
 def is_concrete(tree: PyTree) -> bool:
     return not any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
 
@@ -100,8 +104,7 @@ def own(array: AnyArray) -> AnyArray:
     """`to_jax` for internal arrays. NumPy input stays NumPy, which `jit` takes more cheaply."""
     if not isinstance(array, jax.Array):
         array = np.asarray(array)
-    is_float = array.dtype.kind == "f" or jnp.issubdtype(array.dtype, jnp.floating)
-    dtype = float_type() if is_float else jax.dtypes.canonicalize_dtype(array.dtype)
+    dtype = float_type() if is_float(array) else jax.dtypes.canonicalize_dtype(array.dtype)
     if isinstance(array, jax.Array):
         if array.dtype == dtype:
             return array

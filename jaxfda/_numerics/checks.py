@@ -18,7 +18,17 @@ import narwhals.dependencies as frames
 import numpy as np
 from jaxtyping import Array
 
-from .arrays import AnyArray, eagerly, extremes, float_type, is_concrete, namespace, to_jax, view
+from .arrays import (
+    AnyArray,
+    eagerly,
+    extremes,
+    float_type,
+    is_concrete,
+    is_float,
+    namespace,
+    to_jax,
+    view,
+)
 
 LARGEST_RESULT = 2**30
 _PACKAGE = str(Path(__file__).parent.parent)
@@ -46,6 +56,8 @@ def listing(items: Iterable[Any], noun: str = "") -> str:
 
 def as_array(value: Any, name: str) -> AnyArray:
     """Any array-like as a NumPy array, or as a JAX array if it is traced or on another device."""
+    if type(value) is np.ndarray:
+        return value
     if isinstance(value, jax.Array):
         return view(value)
     if isinstance(value, np.ma.MaskedArray):
@@ -64,7 +76,7 @@ def as_array(value: Any, name: str) -> AnyArray:
 def as_numbers(value: Any, name: str) -> AnyArray:
     """Floats at their full precision, with NaN for anything that pandas counts as missing."""
     array = as_array(value, name)
-    if jnp.issubdtype(array.dtype, jnp.floating):
+    if is_float(array):
         return array
     if array.dtype.kind in "biu":
         with eagerly(array):

@@ -128,7 +128,7 @@ def running_count(
     """`running_sum` of a mask, or of whole numbers up to `most`."""
     if most * counts.shape[-1] >= 2**24:  # Float32 no longer counts exactly.
         return jnp.cumsum(counts, -1, jnp.int32)
-    return running_sum(counts.astype(jnp.float32)).astype(jnp.int32)
+    return settled(running_sum(counts.astype(jnp.float32)).astype(jnp.int32))
 
 
 def positions(mask: Bool[Array, " n"]) -> Int[Array, " n"]:
@@ -150,7 +150,7 @@ def pick(mask: Bool[Array, " n"], size: int) -> tuple[Int[Array, " size"], Int[A
     for bit, row in enumerate(rows):
         words = jnp.where(row, words | (1 << bit), words)
     words = settled(words)
-    through = settled(running_count(jax.lax.population_count(words), 16))
+    through = running_count(jax.lax.population_count(words), 16)
     which = count_below(through, wanted + 1)
     word, later = settled((at(words, which), at(through, which) - wanted))
     bit = jnp.zeros_like(wanted)

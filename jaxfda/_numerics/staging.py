@@ -83,7 +83,11 @@ def settled(tree: Tree) -> Tree:
 @jax.custom_jvp
 def _settled(array: Array) -> Array:
     never = jax.lax.optimization_barrier(jnp.array(False))
-    return jax.lax.while_loop(lambda state: state[0], lambda state: (state[0], jax.lax.optimization_barrier(state[1])), (never, array))[1]
+    return jax.lax.while_loop(
+        lambda state: state[0],
+        lambda state: (state[0], jax.lax.optimization_barrier(state[1])),
+        (never, array),
+    )[1]
 
 
 _settled.defjvp(lambda primals, tangents: (_settled(*primals), *tangents))
