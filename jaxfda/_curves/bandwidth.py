@@ -8,14 +8,14 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from .._numerics.arrays import eagerly, is_concrete, namespace, to_jax, view
+from .._numerics.arrays import AnyArray, eagerly, is_concrete, namespace, to_jax, view
 from .._numerics.checks import flagged, warn
 from .._numerics.chunks import map_rows
-from .._numerics.linear import ratio
 from .._numerics.ordering import median
 from .._numerics.padding import pad, padded_length
+from .._numerics.search import MeanError, scan_then_minimise
 from .._numerics.staging import compiled
-from .._numerics.tuning import Tuned, scan_then_minimise, trimmed
+from .._numerics.tuning import Tuned, trimmed
 from .batch import as_bandwidth, as_method, check_bandwidth, held_out_errors
 from .curves import Curves, as_curves
 from .local_polynomial import Method
@@ -116,26 +116,38 @@ def padded_batch(values: Array, sampling: Sampling, length: int) -> tuple[Array,
     return pad(pad(values, length, np.nan, axis=1), count, np.nan), sampling
 
 
-@compiled
-def search(values: Array, sampling: Sampling, *, method: Method) -> tuple[Tuned, Array]:
+def search(values: Array, sampling: Sampling, *, method: Method) -> tuple[Tuned, AnyArray]:
     """The search, and whether it ended at the low end of its range."""
-    real = jnp.isfinite(values).any(1) & (sampling.spacing > 0)
-    spacing, span = (
-        median(jnp.broadcast_to(x, real.shape), real) for x in (sampling.spacing, sampling.span)
-    )
+    least, most, edge = _search_range(values, sampling.spacing, sampling.span, method=method)
+    # Curves on shared times cost least, and gain most from being many to a chunk.
+    cost = values.shape[1] // 2 if sampling.times.shape[0] == 1 else 2 * values.shape[1]
+    loss = MeanError(_errors, (values, sampling), (), cost, (("method", method),))
+    tuned = scan_then_minimise(loss, least, most, patience_from=16)
+    with eagerly(tuned):
+        lowest = view(tuned.value) <= view(edge)
+        return eqx.tree_at(lambda t: t.at_edge, tuned, to_jax(view(tuned.at_edge) | lowest)), lowest
+
+
+def _errors(
+    rows: tuple[Array, Sampling], bandwidth: Array, *, method: Method
+) -> tuple[Array, Array]:
+    squares, usage = held_out_errors(*rows, bandwidth, method=method)
+    return squares, usage.fitted.astype(float)
+
+
+@compiled
+def _search_range(
+    values: Array, spacing: Array, span: Array, *, method: Method
+) -> tuple[Array, ...]:
+    """The least and greatest bandwidths to try, and the greatest that counts as the least."""
+    real = jnp.isfinite(values).any(1) & (spacing > 0)
+    spacing, span = (median(jnp.broadcast_to(x, real.shape), real) for x in (spacing, span))
     # Narrower windows than `least` all hold the same readings of a regular grid, or too few.
     readings = (method.leave_out or 0) + method.degree // 2 + 1
     relative = 5**-0.5 / method.kernel.deviation if not method.kernel.compact else 1.0
     least, plateau = (relative * spacing * (readings + extra) for extra in (0.5, 1.001))
     most = jnp.maximum(relative * jnp.minimum(span, _WIDEST * spacing), 2 * least)
-
-    def loss(bandwidth: Array) -> Array:
-        squares, usage = held_out_errors(values, sampling, bandwidth, method=method)
-        return ratio(squares.sum(), usage.fitted.sum(dtype=float), jnp.nan)
-
-    tuned = scan_then_minimise(loss, least, most, patience_from=16)
-    lowest = tuned.value <= (plateau if method.kernel.compact else 1.001 * least)
-    return eqx.tree_at(lambda t: t.at_edge, tuned, tuned.at_edge | lowest), lowest
+    return least, most, plateau if method.kernel.compact else 1.001 * least
 
 
 def _select_alone(row: tuple[Array, Sampling], *, method: Method) -> tuple[Tuned, Array]:

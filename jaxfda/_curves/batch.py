@@ -16,7 +16,7 @@ from .._numerics.monotone import Bounds, clip
 from .._numerics.ordering import positions, shifted
 from .._numerics.padding import pad, padded_length, trim, worth_padding
 from .._numerics.precise import Precise
-from .._numerics.reductions import tally
+from .._numerics.reductions import masked_sum, tally
 from .._numerics.staging import everywhere, settled, shortcut, staged
 from .curves import Curves
 from .local_polynomial import Method, fit, too_narrow
@@ -281,7 +281,7 @@ def _smooth(
 def _squared_error(
     fitted: Array, heights: Array, floor: Array, masks: tuple[Array, Array], bounds: Bounds
 ) -> Array:
-    return jnp.sum(jnp.where(masks[0] & masks[1], fitted - heights, 0) ** 2, 1)
+    return masked_sum(masks[0] & masks[1], (fitted - heights) ** 2)
 
 
 def _stretches(windows: Windows) -> AnyArray:

@@ -10,11 +10,11 @@ from jaxtyping import Array, Float
 
 from .._numerics.arrays import adopt, eagerly, is_concrete, namespace, own
 from .._numerics.checks import as_positive, one_or_each
-from .._numerics.chunks import map_chunks
 from .._numerics.kernels import Kernel, as_kernel
 from .._numerics.linear import weighted_mean
+from .._numerics.search import MeanError, scan_then_minimise, scored_rows
 from .._numerics.staging import compiled
-from .._numerics.tuning import Tuned, scan_then_minimise, scored_rows, trimmed
+from .._numerics.tuning import Tuned, trimmed
 from .exceedance import Exceedance
 from .fit import FrechetFit, Sample, Space, gather, prepare
 from .local_weights import LocalLinear, Training
@@ -93,7 +93,9 @@ def local_frechet(
             raise ValueError(
                 "There are too few curves, or `groups`, to hold some out. Give a `bandwidth`."
             )
-        tuning = trimmed(_tune(sample, kernel=chosen))
+        tuning = trimmed(
+            scan_then_minimise(*_search_space(sample, kernel=chosen), kinked=chosen.compact)
+        )
         bandwidth = tuning.value
     bandwidth = one_or_each(as_positive(bandwidth, "bandwidth"), count, "bandwidth", "covariate")
     with eagerly(bandwidth):
@@ -114,7 +116,8 @@ def local_frechet(
 
 
 @compiled
-def _tune(sample: Sample, *, kernel: Kernel) -> Tuned:
+def _search_space(sample: Sample, *, kernel: Kernel) -> tuple[MeanError, Array, Array]:
+    """The held-out error, and the least and greatest bandwidths to try."""
     sample = jax.lax.stop_gradient(sample)
     size, count = sample.x.shape
     used = sample.weights > 0
@@ -126,22 +129,26 @@ def _tune(sample: Sample, *, kernel: Kernel) -> Tuned:
     smoother = LocalLinear.of(sample, unit, kernel)
     training = smoother.prepare(sample.x, sample.weights, sample.quantiles)
     scored = smoother.order[scored_rows(size)]
-    rows = jax.tree.map(lambda leaf: leaf[scored], (sample.x, sample.quantiles, sample.groups))
-
-    def loss(bandwidth: Array) -> Array:
-        shared = dataclasses.replace(smoother, bandwidth=bandwidth), training, sample.space
-        errors = map_chunks(_held_out_errors, rows, *shared, cost=smoother.cost(sample))
-        return weighted_mean(errors, sample.weights[scored])
-
+    rows = tuple(
+        leaf[scored] for leaf in (sample.x, sample.quantiles, sample.groups, sample.weights)
+    )
+    loss = MeanError(
+        _held_out_errors, rows, (smoother, training, sample.space), smoother.cost(sample)
+    )
     # From windows that hold a handful of curves, to ones so wide that the fit is the global one.
-    return scan_then_minimise(loss, unit * 6 / used.sum(), 16 * unit, kinked=kernel.compact)
+    return loss, unit * 6 / used.sum(), 16 * unit
 
 
 def _held_out_errors(
-    rows: tuple[Array, Array, Array], smoother: LocalLinear, training: Training, space: Space
-) -> Array:
-    x, quantiles, groups = rows
+    rows: tuple[Array, ...],
+    bandwidth: Array,
+    smoother: LocalLinear,
+    training: Training,
+    space: Space,
+) -> tuple[Array, Array]:
+    x, quantiles, groups, weights = rows
+    smoother = dataclasses.replace(smoother, bandwidth=bandwidth)
     deviations, enough, identified = smoother.average(training, x, groups)
     # A curve that cannot be predicted is charged the error of the overall mean.
     fitted = training.mean + jnp.where((enough & identified)[:, None], deviations, 0)
-    return squared_distance(space.project(fitted), quantiles, space.levels)
+    return weights * squared_distance(space.project(fitted), quantiles, space.levels), weights

@@ -17,8 +17,8 @@ from .._numerics.chunks import map_rows
 from .._numerics.linear import weighted_mean
 from .._numerics.padding import bucket, pad
 from .._numerics.precise import Precise
+from .._numerics.search import scored_rows
 from .._numerics.staging import compiled, everywhere, shortcut, staged
-from .._numerics.tuning import scored_rows
 from .local import Reach, Recipe, held_out_errors, predict_at
 from .metrics import Embedding
 from .neighbours import Geometry, Points, Screen, Training

@@ -9,7 +9,7 @@ import optax
 from jaxtyping import Array, Bool, Float
 
 from .._numerics.arrays import epsilon
-from .._numerics.descent import descend, largest, with_step_halving
+from .._numerics.descent import Walk, largest, with_step_halving
 from .._numerics.linear import solve_normal
 from .._numerics.reductions import masked_sum
 from .problem import Problem
@@ -56,13 +56,12 @@ def fit_expectile(
     def finished(step: Array, gradient: Array, extras: dict[str, Any]) -> Array:
         return largest(_solve(extras["hessian"], gradient)) <= tolerance
 
-    result = descend(
-        lambda coefficients: _evaluate(*fixed, coefficients),
-        fixed[0].least_squares(),
-        _DAMPED_NEWTON if optimizer is None else optimizer,
-        finished=finished,
-        max_steps=200 if optimizer is None else 5000,
+    walk = (
+        Walk(_DAMPED_NEWTON, finished, 200)
+        if optimizer is None
+        else Walk(optimizer, finished, 5000)
     )
+    result = walk.run(functools.partial(_evaluate, *fixed), walk.begin(fixed[0].least_squares()))
     # At the solution, coefficients move as the gradient's zero does.
     coefficients = jax.lax.custom_root(
         lambda coefficients: _evaluate(problem, level, coefficients)[1],

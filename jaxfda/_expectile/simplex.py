@@ -13,7 +13,7 @@ import optax
 from jaxtyping import Array, Bool, Float, Int
 
 from .._numerics.arrays import epsilon
-from .._numerics.descent import descend, largest
+from .._numerics.descent import Walk, largest
 from .._numerics.linear import contract, inverse
 from .._numerics.ordering import kth_smallest
 from .._numerics.reductions import first
@@ -108,6 +108,5 @@ def _approach(
     def evaluate(coefficients: Array) -> tuple[Array, Array, dict]:
         return *jax.value_and_grad(loss)(coefficients), {}
 
-    return descend(
-        evaluate, start, optimizer, finished=lambda step, *_: largest(step) < 1e-4, max_steps=200
-    ).point
+    walk = Walk(optimizer, lambda step, *_: largest(step) < 1e-4, 200)
+    return walk.run(evaluate, walk.begin(start)).point

@@ -27,8 +27,9 @@ from .._numerics.kernels import Kernel, as_kernel
 from .._numerics.linear import contract, ratio, root, weighted_mean
 from .._numerics.padding import blanked, bucket, has_nan, pad, padded_length
 from .._numerics.precise import Precise
+from .._numerics.search import MeanError, scan_then_minimise, scored_rows
 from .._numerics.staging import compiled
-from .._numerics.tuning import Tuned, scan_then_minimise, scored_rows, trimmed
+from .._numerics.tuning import Tuned, trimmed
 
 _EARTH_RADIUS_KM = 6371.0088
 
@@ -301,9 +302,12 @@ def _tune(rows: _Rows, totals: _Totals, *, space: Space) -> Tuned:
     if space.great_circle:
         spread = _EARTH_RADIUS_KM * jnp.radians(jnp.linalg.norm(spread))
     unit = jnp.where(spread > 0, spread, 1) / space.kernel.deviation
-    return scan_then_minimise(
-        lambda h: _cv_error(rows, totals, h, space=space),
-        unit / (2 * used.sum()),
-        8 * unit,
-        kinked=space.kernel.compact,
-    )
+    # Rows share their sites' sums, so the error is taken whole, as that of a single row.
+    loss = MeanError(_whole_error, jnp.ones(1), (rows, totals), 1, (("space", space),))
+    return scan_then_minimise(loss, unit / (2 * used.sum()), 8 * unit, kinked=space.kernel.compact)
+
+
+def _whole_error(
+    one: Array, bandwidth: Array, rows: _Rows, totals: _Totals, *, space: Space
+) -> tuple[Array, Array]:
+    return one * _cv_error(rows, totals, bandwidth, space=space), one

@@ -77,6 +77,11 @@ def map_rows(
     return _map(_Task(function, tuple(options.items()), True), rows, shared, cost, internal)
 
 
+def is_shared_out(rows: PyTree, cost: int) -> bool:
+    """Whether a plain call would give these rows to several threads."""
+    return on_cpu() and _mesh(rows) is None and _count(rows) > _chunk_size(cost)
+
+
 def spread_rows(array: Array) -> Array:
     """Put an array that spans several devices on a plain mesh, whatever mesh it came on."""
     mesh = _mesh(array)
@@ -88,8 +93,7 @@ def spread_rows(array: Array) -> Array:
 
 
 def _map(task: _Task, rows: PyTree, shared: tuple, cost: int, internal: bool) -> Any:
-    budget = _CPU_BUDGET if on_cpu() else _ACCELERATOR_BUDGET
-    size = _power_of_two(max(budget // max(cost, 1), 1))
+    size = _chunk_size(cost)
     if not is_concrete((rows, shared)):
         return _in_sequence(task, size, rows, shared)
     with jax.core.eval_context():
@@ -99,6 +103,11 @@ def _map(task: _Task, rows: PyTree, shared: tuple, cost: int, internal: bool) ->
             results = _across_cores(task, size, rows, shared)
             return results if internal else adopt(results)
         return _in_sequence(task, size, rows, shared)
+
+
+def _chunk_size(cost: int) -> int:
+    budget = _CPU_BUDGET if on_cpu() else _ACCELERATOR_BUDGET
+    return _power_of_two(max(budget // max(cost, 1), 1))
 
 
 def _count(rows: PyTree) -> int:

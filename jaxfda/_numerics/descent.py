@@ -11,6 +11,8 @@ from jaxtyping import Array, Bool, Float, Int, PyTree
 from .arrays import epsilon
 
 Tree = TypeVar("Tree")
+# A loss, its gradient, and extras for the optimiser.
+Evaluation = tuple[Array, PyTree, dict[str, Any]]
 
 
 class Descent(NamedTuple):
@@ -36,66 +38,64 @@ def _no_worse(loss: Array, best: Array) -> Array:
     return (loss <= best + 8 * epsilon() * jnp.abs(best)) & jnp.isfinite(loss)
 
 
-def descend(
-    evaluate: Callable[[PyTree], tuple[Array, PyTree, dict[str, Any]]],
-    start: PyTree,
-    optimizer: optax.GradientTransformation,
-    *,
-    finished: Callable[[PyTree, PyTree, dict[str, Any]], Array],
-    max_steps: int,
-    constrain: Callable[[PyTree], PyTree] = lambda point: point,
-    record: bool = False,
-) -> Descent:
-    """Run `optimizer` until `finished(step, gradient, extras)`.
+class Progress(NamedTuple):
+    point: PyTree
+    """Where to evaluate next."""
+    memory: Any
+    best: Descent
 
-    `evaluate` gives the loss, its gradient and `extras`, which the optimiser is passed. It is
-    called in one place only, because it is most of what gets compiled.
-    """
-    optimizer = optax.with_extra_args_support(optimizer)
 
-    def advance(state: tuple[PyTree, Any, Descent]) -> tuple[PyTree, Any, Descent]:
-        point, memory, best = state
-        loss, gradient, extras = evaluate(point)
-        updates, memory = optimizer.update(
-            gradient,
-            memory,
-            point,
-            value=loss,
-            grad=gradient,
-            value_fn=lambda p, extras=None: evaluate(p)[0],
-            extras=extras,
+class Walk(NamedTuple):
+    """How to run `optimizer` until `finished(step, gradient, extras)`."""
+
+    optimizer: optax.GradientTransformation
+    finished: Callable[[PyTree, PyTree, dict[str, Any]], Array]
+    max_steps: int
+    constrain: Callable[[PyTree], PyTree] = lambda point: point
+    record: bool = False
+
+    def run(self, evaluate: Callable[[PyTree], Evaluation], start: Progress) -> Descent:
+        """`evaluate` is called in one place only, because it is most of what gets compiled."""
+
+        def advance(progress: Progress) -> Progress:
+            return self.advance(
+                progress, evaluate(progress.point), lambda p, extras=None: evaluate(p)[0]
+            )
+
+        return jax.lax.while_loop(self.unfinished, advance, start).best
+
+    def begin(self, start: PyTree) -> Progress:
+        nothing = self.constrain(start), jnp.array(jnp.inf, float)
+        trail = None
+        if self.record:
+            trail = jax.tree.map(
+                lambda x: jnp.full((self.max_steps, *x.shape), jnp.nan, float), nothing
+            )
+        best = Descent(*nothing, jnp.array(False), jnp.array(0, int), trail)
+        return Progress(best.point, self.optimizer.init(best.point), best)
+
+    def advance(
+        self, progress: Progress, evaluation: Evaluation, value_fn: Callable | None = None
+    ) -> Progress:
+        (point, memory, best), (loss, gradient, extras) = progress, evaluation
+        updates, memory = optax.with_extra_args_support(self.optimizer).update(
+            gradient, memory, point, value=loss, grad=gradient, value_fn=value_fn, extras=extras
         )
-        following = constrain(optax.apply_updates(point, updates))
-        done = finished(optax.tree.sub(following, point), gradient, extras)
-        found = choose(
-            _no_worse(loss, best.loss) | (done & jnp.isfinite(loss)),
-            (point, loss),
-            (best.point, best.loss),
-        )
-        trail = (
-            jax.tree.map(lambda past, now: past.at[best.steps].set(now), best.trail, found)
-            if record
-            else None
-        )
-        return (
-            following,
-            memory,
-            Descent(*found, done & jnp.isfinite(found[1]), best.steps + 1, trail),
+        following = self.constrain(optax.apply_updates(point, updates))
+        done = self.finished(optax.tree.sub(following, point), gradient, extras)
+        better = _no_worse(loss, best.loss) | (done & jnp.isfinite(loss))
+        found = choose(better, (point, loss), (best.point, best.loss))
+        trail = None
+        if self.record:
+            trail = jax.tree.map(lambda past, now: past.at[best.steps].set(now), best.trail, found)
+        return Progress(
+            following, memory, Descent(*found, done & jnp.isfinite(found[1]), best.steps + 1, trail)
         )
 
-    def unfinished(state: tuple[PyTree, Any, Descent]) -> Array:
-        point, _, best = state
+    def unfinished(self, progress: Progress) -> Array:
+        point, _, best = progress
         hopeless = (best.steps > 0) & ~jnp.isfinite(best.loss) | ~jnp.isfinite(largest(point))
-        return ~best.converged & (best.steps < max_steps) & ~hopeless
-
-    nothing = start, jnp.array(jnp.inf, float)
-    trail = (
-        jax.tree.map(lambda x: jnp.full((max_steps, *x.shape), jnp.nan), nothing)
-        if record
-        else None
-    )
-    initial = Descent(*nothing, jnp.array(False), jnp.array(0), trail)
-    return jax.lax.while_loop(unfinished, advance, (start, optimizer.init(start), initial))[2]
+        return ~best.converged & (best.steps < self.max_steps) & ~hopeless
 
 
 class _Anchor(NamedTuple):

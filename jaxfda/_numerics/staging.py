@@ -71,6 +71,17 @@ def shortcut(
     return jax.lax.cond(applies, expanded(quick), expanded(general))
 
 
+def repeat(
+    unfinished: Callable[[Tree], AnyArray], advance: Callable[[Tree], Tree], state: Tree
+) -> Tree:
+    """`lax.while_loop`, which runs in Python if it starts from concrete values."""
+    if not is_concrete(state):
+        return jax.lax.while_loop(unfinished, advance, state)
+    while unfinished(state):
+        state = advance(state)
+    return state
+
+
 def settled(tree: Tree) -> Tree:
     """The same arrays, computed in full and once.
 

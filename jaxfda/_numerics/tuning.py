@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax
@@ -13,11 +13,9 @@ from jaxtyping import Array, Bool, Float, Int, PyTree
 
 from .arrays import epsilon, is_concrete, to_jax
 from .checks import as_count, as_numbers, as_positive, require, warn
-from .descent import choose, descend, largest, with_step_halving
+from .descent import Descent, Evaluation, Progress, Walk, choose, largest, with_step_halving
 from .linear import ratio
 from .padding import trim
-
-_MOST_SCORED = 2048
 
 
 class Tuned(eqx.Module):
@@ -106,65 +104,68 @@ def _tune(
     # loop.
     explicit, constants = jax.closure_convert(lambda parameters: loss(parameters), start)
     constants = jax.lax.stop_gradient(constants)
-    return minimise(lambda p: explicit(p, *constants), start, lower, upper, optimizer, steps)
+    search = LogSearch.between(lower, upper, optimizer, steps, epsilon() ** 0.55)
 
-
-def minimise(
-    loss: Callable[[PyTree], Array],
-    start: PyTree,
-    lower: PyTree,
-    upper: PyTree,
-    optimizer: optax.GradientTransformation | None = None,
-    max_steps: int = 40,
-    *,
-    tolerance: float | None = None,
-    forward: bool = False,
-) -> Tuned:
-    """`tune` for checked arrays, inside a compiled function.
-
-    `tolerance` is the relative change of the parameters at which to stop. `forward` differentiates
-    in forward mode, which is cheaper for a few parameters.
-    """
-    start, low, high = jax.tree.map(jnp.log, jax.lax.stop_gradient((start, lower, upper)))
-    least_step = epsilon() ** 0.55 if tolerance is None else tolerance
-
-    def of_logs(point: PyTree) -> tuple[Array, Array]:
-        value = jnp.asarray(loss(jax.tree.map(jnp.exp, point)), float)
+    def of_logs(point: PyTree) -> Array:
+        value = jnp.asarray(explicit(jax.tree.map(jnp.exp, point), *constants), float)
         if value.size != 1:
             raise ValueError(f"`loss` must return a scalar, but gave shape {value.shape}.")
-        return value.reshape(()), value.reshape(())
+        return value.reshape(())
 
-    def evaluate(point: PyTree) -> tuple[Array, PyTree, dict[str, Any]]:
-        gradient, value = (jax.jacfwd if forward else jax.grad)(of_logs, has_aux=True)(point)
-        return value, jax.tree.map(_along_bounds, gradient, point, low, high), {"loss": value}
+    def evaluate(point: PyTree) -> Evaluation:
+        return search.evaluation(point, *jax.value_and_grad(of_logs)(point))
 
-    def finished(step: PyTree, gradient: PyTree, extras: dict[str, Any]) -> Array:
-        still = largest(step) <= least_step
-        if optimizer is None:
-            return still & jnp.isfinite(largest(gradient))
-        # Another optimiser may pause far from a minimum, so the slope must have gone as well.
-        return still & (largest(gradient) <= 1e-2 * jnp.abs(extras["loss"]) + epsilon() ** 0.5)
+    return search.result(search.walk.run(evaluate, search.begin(start)))
 
-    def constrain(point: PyTree) -> PyTree:
-        return jax.tree.map(jnp.clip, point, low, high)
 
-    result = descend(
-        evaluate,
-        constrain(start),
-        _default_optimizer() if optimizer is None else optimizer,
-        finished=finished,
-        max_steps=max_steps,
-        constrain=constrain,
-        record=True,
-    )
-    edges = jax.tree.map(lambda x, a, b: jnp.any((x <= a) | (x >= b)), result.point, low, high)
-    rows = jnp.minimum(jnp.arange(max_steps), result.steps - 1)
-    path, history = jax.tree.map(lambda trail: trail[rows], result.trail)
-    value, path = jax.tree.map(jnp.exp, (result.point, path))
-    failed = ~jnp.isfinite(result.loss)
-    value, least = jax.tree.map(lambda x: jnp.where(failed, jnp.nan, x), (value, result.loss))
-    at_edge = jnp.any(jnp.stack(jax.tree.leaves(edges)))
-    return Tuned(value, least, result.converged, at_edge, history, path, result.steps)
+class LogSearch(NamedTuple):
+    """A descent on the logarithms of positive parameters, within bounds."""
+
+    walk: Walk
+    low: PyTree
+    high: PyTree
+
+    @staticmethod
+    def between(
+        lower: PyTree, upper: PyTree, optimizer: Any, max_steps: int, tolerance: float
+    ) -> "LogSearch":
+        """`tolerance` is the relative change of the parameters at which to stop."""
+        low, high = jax.tree.map(jnp.log, jax.lax.stop_gradient((lower, upper)))
+
+        def finished(step: PyTree, gradient: PyTree, extras: dict[str, Any]) -> Array:
+            still = largest(step) <= tolerance
+            if optimizer is None:
+                return still & jnp.isfinite(largest(gradient))
+            # Another optimiser may pause far from a minimum, so the slope must have gone as well.
+            return still & (largest(gradient) <= 1e-2 * jnp.abs(extras["loss"]) + epsilon() ** 0.5)
+
+        def constrain(point: PyTree) -> PyTree:
+            return jax.tree.map(jnp.clip, point, low, high)
+
+        chosen = _default_optimizer() if optimizer is None else optimizer
+        return LogSearch(Walk(chosen, finished, max_steps, constrain, record=True), low, high)
+
+    def begin(self, start: PyTree) -> Progress:
+        return self.walk.begin(jax.tree.map(jnp.log, jax.lax.stop_gradient(start)))
+
+    def evaluation(self, point: PyTree, loss: Array, gradient: PyTree) -> Evaluation:
+        return (
+            loss,
+            jax.tree.map(_along_bounds, gradient, point, self.low, self.high),
+            {"loss": loss},
+        )
+
+    def result(self, found: Descent) -> Tuned:
+        edges = jax.tree.map(
+            lambda x, a, b: jnp.any((x <= a) | (x >= b)), found.point, self.low, self.high
+        )
+        rows = jnp.minimum(jnp.arange(self.walk.max_steps), found.steps - 1)
+        path, history = jax.tree.map(lambda trail: trail[rows], found.trail)
+        value, path = jax.tree.map(jnp.exp, (found.point, path))
+        failed = ~jnp.isfinite(found.loss)
+        value, least = jax.tree.map(lambda x: jnp.where(failed, jnp.nan, x), (value, found.loss))
+        at_edge = jnp.any(jnp.stack(jax.tree.leaves(edges)))
+        return Tuned(value, least, found.converged, at_edge, history, path, found.steps)
 
 
 def trimmed(tuned: Tuned) -> Tuned:
@@ -178,69 +179,6 @@ def trimmed(tuned: Tuned) -> Tuned:
     return Tuned(
         tuned.value, tuned.loss, tuned.converged, tuned.at_edge, history, path, tuned.steps
     )
-
-
-def scored_rows(count: int) -> np.ndarray:
-    """The rows on which to score a candidate, each against all others.
-
-    At most 2,048, so that tuning takes linear time; drawn at random, since a regular stride could
-    fall in step with a panel's sites.
-    """
-    if count <= _MOST_SCORED:
-        return np.arange(count, dtype=np.int32)
-    return np.sort(np.random.default_rng(0).choice(count, _MOST_SCORED, replace=False)).astype(
-        np.int32
-    )
-
-
-def scan_then_minimise(
-    loss: Callable[[Array], Array],
-    lower: Float[Array, "*p"],
-    upper: Float[Array, "*p"],
-    *,
-    kinked: bool = False,
-    patience_from: float = np.inf,
-) -> Tuned:
-    """Choose bandwidths: a geometric scan from `lower` to `upper` against local minima, then
-    descent.
-
-    Several bandwidths are scanned together and then one at a time; and if the loss is `kinked`, as
-    a compact kernel makes it, again more finely, since a descent can stall on a ridge. Past
-    `patience_from` times `lower`, where evaluations grow costly, a scan stops once the loss is
-    clearly above its best.
-    """
-    # Each sweep: which bandwidths move, how far from the best so far, and in what steps (as
-    # logarithms).
-    together = np.ones(lower.shape, bool)
-    apart = list(np.eye(lower.size, dtype=bool)) if lower.size > 1 else []
-    sweeps = [(together, np.inf, 0.47), *((moving, np.inf, 1.1) for moving in apart)]
-    if kinked:
-        finer = [(moving, reach) for reach in (0.6, 0.15, 0.04) for moving in apart] or [
-            (together, 0.35)
-        ]
-        sweeps += [(moving, reach, reach / 3) for moving, reach in finer]
-
-    def sweep(found: tuple[Array, ...], plan: tuple) -> tuple[tuple[Array, ...], None]:
-        moving, reach, stride = plan
-        first = jnp.maximum(lower, found[0] * jnp.exp(-reach))
-        stretch = jnp.log(jnp.minimum(upper, found[0] * jnp.exp(reach)) / first)
-        count = jnp.clip(jnp.round(jnp.nan_to_num(stretch.max()) / stride), 1, 40)
-
-        def advance(state: tuple[Array, ...]) -> tuple[Array, ...]:
-            step, best, least, _ = state
-            trial = jnp.where(moving, first * jnp.exp(stretch * step / count), best)
-            value = loss(trial)
-            best, least = choose(value < least, (trial, value), (best, least))
-            costly = jnp.all(trial > patience_from * lower)
-            return step + 1, best, least, costly & (value > 1.02 * least)
-
-        state = jnp.zeros(()), *found, jnp.array(False)
-        return jax.lax.while_loop(lambda s: (s[0] <= count) & ~s[3], advance, state)[1:3], None
-
-    plans = tuple(np.array(column) for column in zip(*sweeps, strict=True))
-    (best, _), _ = jax.lax.scan(sweep, (upper, jnp.array(jnp.inf, float)), plans)
-    # A bandwidth is not worth knowing to better than a small fraction of a per cent.
-    return minimise(loss, best, lower, upper, tolerance=1e-3, forward=True)
 
 
 def _along_bounds(gradient: Array, point: Array, low: Array, high: Array) -> Array:
