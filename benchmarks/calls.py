@@ -10,7 +10,7 @@ import warnings
 import jax
 import jax.numpy as jnp
 import numpy as np
-from measure import best_time, duration, header, row, timed
+from measure import best_time, duration, header, row, timed, warm_allocator
 
 import jaxfda as fda
 
@@ -39,6 +39,11 @@ def fit(curves, x):
     return fda.global_frechet(x, fda.exceedance(curves))
 
 
+def complete(curves):
+    values = curves.values
+    return jnp.nan_to_num(values) if isinstance(values, jax.core.Tracer) else np.nan_to_num(values)
+
+
 U = np.linspace(-1, 1, 5)
 CALLS = {
     "from_grid": lambda c, x: fda.Curves.from_grid(c.values, c.times).sampling.lead,
@@ -50,8 +55,16 @@ CALLS = {
     "quantile": lambda c, x: fda.exceedance(c).quantile([0.1, 0.5, 0.9]),
     "soft_quantile": lambda c, x: fda.soft_exceedance(c, 0.1).quantile([0.1, 0.5, 0.9]),
     "force_of_centrality": lambda c, x: fda.exceedance(c).force_of_centrality(U),
+    "density": lambda c, x: fda.exceedance(c).density(U),
+    "from_samples": lambda c, x: fda.Exceedance.from_samples(c.values).quantile([0.1, 0.5, 0.9]),
+    "pool": lambda c, x: fda.pool(fda.exceedance(c), np.arange(len(c)) // 7).time_above(U),
     "spells": lambda c, x: fda.spells(c, 0.5).longest,
     "joint_exceedance": lambda c, x: fda.joint_exceedance([c, c[::-1]], [0, 0.5]),
+    "wasserstein": lambda c, x: fda.wasserstein(
+        fda.exceedance(c), fda.exceedance(c[0]), levels=200
+    ),
+    "frechet_mean": lambda c, x: fda.frechet_mean(fda.exceedance(c)).quantile(0.5),
+    "project_monotone": lambda c, x: fda.project_monotone(complete(c)),
     "pairwise_wasserstein": lambda c, x: fda.pairwise_wasserstein(
         fda.exceedance(c), fda.exceedance(c[:30]), levels=200
     ),
@@ -66,6 +79,11 @@ CALLS = {
     "conformal_radius": lambda c, x: fda.conformal_radius(
         fit(c[::2], x[::2]), x[1::2], fda.exceedance(c[1::2])
     ),
+    "expectile": lambda c, x: fda.expectile(complete(c)[:, 0], 0.9),
+    "spatial_trend": lambda c, x: fda.spatial_trend(x, complete(c)[:, 0]).predict(x[:30]),
+    "L2 neighbours": lambda c, x: fda.expectile_regression(
+        c, x, 0.9, metric=fda.L2Metric(), neighbours=20, slopes=0
+    ).predict(c),
     "expectile_regression": lambda c, x: fda.expectile_regression(c, x, 0.9).predict(c[:30]),
     "quantile_regression": lambda c, x: fda.quantile_regression(c, x, 0.9, neighbours=20).predict(
         c[:30]
@@ -129,6 +147,7 @@ if __name__ == "__main__":
     parser.add_argument("--only", nargs="+", default=list(CALLS))
     parser.add_argument("--plain", action="store_true", help="skip jit, vmap and grad")
     options = parser.parse_args()
+    warm_allocator()
     warnings.simplefilter("ignore", fda.JaxfdaWarning)
     for kind in options.kinds:
         if kind == "tables":

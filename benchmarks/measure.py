@@ -7,6 +7,7 @@ import time
 from concurrent.futures import ProcessPoolExecutor
 
 import jax
+import numpy as np
 
 
 def timed(function):
@@ -21,6 +22,25 @@ def best_time(function, seconds=1.0, least=3):
     while len(times) < least or sum(times) < seconds:
         times.append(timed(function)[0])
     return min(times)
+
+
+def best_times(functions, rounds=4):
+    """Each function's best time. They take turns, so that a slow spell falls on all alike."""
+    times = []
+    for _ in range(rounds):
+        for function in functions:
+            time.sleep(0.15)  # OpenBLAS's threads keep a core busy for a while after its last call.
+            times.append(best_time(function, 0.3, 1))
+    return np.reshape(times, (rounds, -1)).min(0).tolist()
+
+
+def warm_allocator():
+    """Put `malloc` in the state that any long analysis leaves it in.
+
+    Until a large block has been freed, glibc maps each array of a megabyte afresh. That alone makes
+    NumPy's shortest workloads up to three times slower, which would flatter us.
+    """
+    np.empty(31 * 2**20, np.uint8)
 
 
 def peak_gibibytes():

@@ -9,7 +9,16 @@ import warnings
 
 import jax
 import numpy as np
-from measure import best_time, duration, header, in_fresh_process, peak_gibibytes, row, timed
+from measure import (
+    best_times,
+    duration,
+    header,
+    in_fresh_process,
+    peak_gibibytes,
+    row,
+    timed,
+    warm_allocator,
+)
 from workloads import WORKLOADS
 
 MODULES = {"NumPy": "scipy", "scikit-fda": "skfda", "statsmodels": "statsmodels"}
@@ -17,12 +26,14 @@ MODULES = {"NumPy": "scipy", "scikit-fda": "skfda", "statsmodels": "statsmodels"
 
 def measure(name, precision):
     jax.config.update("jax_enable_x64", precision == "float64")
+    warm_allocator()
     device = jax.devices()[0].device_kind
     workload = WORKLOADS[name](np.random.default_rng(0), np.dtype(precision))
     first, result = timed(workload.run)
     ours = np.atleast_1d(np.array(workload.answer(result)))
     del result
-    warm, memory, comparisons = best_time(workload.run), peak_gibibytes(), []
+    timed(workload.run)
+    memory, comparisons, rivals = peak_gibibytes(), [], {}
     warnings.showwarning = lambda *_: None  # Some rivals warn on every solve.
     for rival_name, rival in workload.rivals.items():
         if importlib.util.find_spec(MODULES[rival_name]) is None:
@@ -34,10 +45,15 @@ def measure(name, precision):
         assert difference <= rival.tolerance, (
             f"{name} differs from {rival_name} by {difference:.2g}"
         )
-        seconds = (once if once > 5 else best_time(rival.run)) / rival.share
+        rivals[rival_name] = once
+    # A rival that takes seconds is timed only once.
+    quick = [rival_name for rival_name, once in rivals.items() if once < 2]
+    warm, *repeated = best_times([workload.run, *(workload.rivals[key].run for key in quick)])
+    for rival_name, seconds in (rivals | dict(zip(quick, repeated, strict=True))).items():
+        share = workload.rivals[rival_name].share
         comparisons.append(
-            f"{rival_name} {duration(seconds)}{'*' * (rival.share < 1)} "
-            f"(**{float(f'{seconds / warm:.3g}'):g}×**)"
+            f"{rival_name} {duration(seconds / share)}{'*' * (share < 1)} "
+            f"(**{float(f'{seconds / share / warm:.3g}'):g}×**)"
         )
     return device, (name, duration(warm), duration(first), f"{memory:.2f}", "; ".join(comparisons))
 

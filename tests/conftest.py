@@ -56,11 +56,11 @@ def compilations():
     """A context manager giving a list that gains an entry whenever XLA compiles."""
 
     @contextlib.contextmanager
-    def count():
+    def count(stage="backend_compile_duration"):
         seen = []
 
         def listen(event, duration, **details):
-            if event.endswith("backend_compile_duration"):
+            if event.endswith(stage):
                 seen.append(details)
 
         jax.monitoring.register_event_duration_secs_listener(listen)

@@ -452,3 +452,28 @@ def test_tecator(data_folder):
         spectra[:160], table.Fat[:160], metric=fda.DerivativeMetric(2), slopes=5
     )
     assert np.mean((fit.predict(spectra[160:]) - table.Fat[160:].to_numpy()) ** 2) < 1
+
+
+@pytest.mark.skipif(jax.default_backend() != "cpu", reason="only arrays on the CPU are padded")
+def test_similar_data_sets_compile_nothing_new(rng, compilations):
+    def analyse(count, length):
+        curves = Curves.from_grid(rng.normal(size=(count, length)))
+        fda.expectile_regression(curves, rng.normal(size=count), 0.9, neighbours=[10, 15]).predict(
+            curves[:5]
+        )
+
+    with compilations() as first:
+        analyse(70, 50)
+    with compilations() as later:
+        analyse(75, 61)
+    assert first and not later
+
+
+@pytest.mark.parametrize("metric", [fda.PCAMetric(), fda.DerivativeMetric()])
+def test_a_fit_measures_curves_as_its_metric_does(rng, x64, metric):
+    values, y = rng.normal(size=(60, 21)).cumsum(1).cumsum(1), rng.normal(size=60)
+    curves = Curves.from_grid(values + rng.normal(0, 0.5, values.shape))
+    squared = np.asarray(metric.distances(curves)) ** 2
+    kernel = np.maximum(1 - squared / np.sort(squared)[:, 19:20], 0)
+    fit = fda.expectile_regression(curves, y, metric=metric, neighbours=20, slopes=0)
+    assert_allclose(fit.predict(curves), kernel @ y / kernel.sum(1), atol=1e-9)

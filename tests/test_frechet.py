@@ -280,3 +280,19 @@ def test_bad_input_names_its_cause(rng, covariates, options, message):
     x, quantiles = sample(rng)
     with pytest.raises(ValueError, match=message):
         fda.global_frechet(covariates(x), Exceedance.from_quantiles(quantiles), **options)
+
+
+def test_users_are_given_jax_arrays(rng):
+    x, quantiles = sample(rng)
+    responses = Exceedance.from_quantiles(quantiles)
+    fit = fda.local_frechet(x, responses, 0.4)
+    predicted = fit.predict([0.2, 0.5, 0.9])
+    given = [responses.duration, predicted.duration, predicted.coverage, fit.bandwidth]
+    given += [ask([0.2, 0.5, 0.9], 0.5) for ask in (fit.expected_survival, fit.expected_time_above)]
+    assert all(isinstance(array, jax.Array) for array in given)
+
+
+@pytest.mark.parametrize("row", [[-np.inf, 0, 1], [0, 1, np.inf], [0, np.inf, 1]])
+def test_infinite_quantiles_are_refused(row):
+    with pytest.raises(ValueError, match="must be finite or NaN"):
+        Exceedance.from_quantiles([[0, 1, 2], row])

@@ -7,6 +7,7 @@ import time
 from pathlib import Path
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
@@ -60,6 +61,34 @@ def test_a_changed_global_is_never_missed():
     for k in range(3):
         settings.update(number=k // 2, array=np.full(9, k))
         assert_array_equal(fda.monte_carlo(replicate, KEY, 2), k // 2 + k)
+
+
+@pytest.mark.parametrize(
+    "build",
+    [
+        lambda k: jax.jit(lambda: jnp.asarray(np.arange(4.0) + k).mean() - 1.5)(),
+        lambda k: jax.lax.fori_loop(0, 2, lambda _, total: total + k / 2, 0.0),
+        lambda k: jnp.arange(4.0)[k : k + 1].sum(),
+        lambda k: [jnp.subtract, jnp.multiply, jnp.add][k](jnp.ones(()), 1),
+        lambda k: jax.nn.relu(k * jnp.ones(())),
+        lambda k: jax.pure_callback(
+            lambda: np.float32(k), jax.ShapeDtypeStruct((), np.float32), vmap_method="sequential"
+        ),
+    ],
+)
+def test_programs_that_differ_only_deep_inside_are_told_apart(build):
+    for k in (0, 1, 2, 1):
+        assert_array_equal(fda.monte_carlo(lambda key, k=k: build(k), KEY, 2), k)
+
+
+def test_the_same_pipeline_is_not_even_lowered_again(compilations):
+    def replicate(key):
+        return fda.exceedance(fda.simulate.curves(key, 40, 20, 1.0).observed).quantile(0.5)
+
+    first = fda.monte_carlo(replicate, KEY, 2)
+    with compilations("jaxpr_to_mlir_module_duration") as seen:
+        assert_array_equal(fda.monte_carlo(replicate, KEY, 2), first)
+    assert not seen
 
 
 def test_keys_and_modules_as_results_and_legacy_keys(capsys):

@@ -245,6 +245,18 @@ def test_an_optimum_at_the_edge_is_explained(rng):
         ).at_edge
 
 
+@pytest.mark.filterwarnings("ignore:Cross-validation chose")
+def test_rounding_does_not_choose_among_bandwidths_of_equal_error(rng):
+    # Below two spacings, leaving a reading out always interpolates its two neighbours.
+    values, times = noisy(rng, noise=0.001)
+    chosen = [
+        float(fda.select_bandwidth(Curves.from_grid(unit * values, times)).value)
+        for unit in np.geomspace(0.1, 10, 12)
+    ]
+    assert max(chosen) < 2 * times[1]
+    assert_allclose(chosen, chosen[0], rtol=1e-4)
+
+
 @pytest.mark.skipif(jax.default_backend() != "cpu", reason="only arrays on the CPU are padded")
 def test_similar_data_sets_compile_nothing_new(rng, compilations):
     def analyse(count, length):

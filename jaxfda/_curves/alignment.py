@@ -53,7 +53,11 @@ def align(values: Array, sampling: Sampling, grid: Precise) -> Float[Array, "n G
         size = padded_length(grid.parts[0], 0) if is_concrete(values) else count
         rows = pad(values, length, np.nan, axis=1), sampling.padded(length)
         targets = grid.map(lambda part: pad(part, size))
-        return trim(map_rows(_interpolate, rows, targets, cost=4 * (length + size)), count, axis=1)
+        return trim(
+            map_rows(_interpolate, rows, targets, cost=4 * (length + size), internal=True),
+            count,
+            axis=1,
+        )
 
     if sampling.times.shape[1:] != grid.shape:
         return interpolated()

@@ -19,7 +19,7 @@ from .._numerics.tuning import Tuned, trimmed
 from .batch import as_bandwidth, as_method, check_bandwidth, held_out_errors
 from .curves import Curves, as_curves
 from .local_polynomial import Method
-from .sampling import Sampling
+from .sampling import Sampling, rows_agree
 
 # Wider windows than this, in readings on each side, are not searched: their cost is quadratic.
 _WIDEST = 2**14
@@ -118,20 +118,25 @@ def padded_batch(values: Array, sampling: Sampling, length: int) -> tuple[Array,
 
 def search(values: Array, sampling: Sampling, *, method: Method) -> tuple[Tuned, AnyArray]:
     """The search, and whether it ended at the low end of its range."""
-    least, most, edge = _search_range(values, sampling.spacing, sampling.span, method=method)
+    least, edge, start, most = _search_range(values, sampling.spacing, sampling.span, method=method)
     # Curves on shared times cost least, and gain most from being many to a chunk.
     cost = values.shape[1] // 2 if sampling.times.shape[0] == 1 else 2 * values.shape[1]
-    loss = MeanError(_errors, (values, sampling), (), cost, (("method", method),))
-    tuned = scan_then_minimise(loss, least, most, patience_from=16)
+    unlike = is_concrete(sampling) and not rows_agree(sampling.present)
+    options = ("method", method), ("unlike", unlike)
+    loss = MeanError(_errors, (values, sampling), (edge,), cost, options)
+    tuned = scan_then_minimise(loss, least, most, scan_from=start, patience_from=12)
     with eagerly(tuned):
         lowest = view(tuned.value) <= view(edge)
         return eqx.tree_at(lambda t: t.at_edge, tuned, to_jax(view(tuned.at_edge) | lowest)), lowest
 
 
 def _errors(
-    rows: tuple[Array, Sampling], bandwidth: Array, *, method: Method
+    rows: tuple[Array, Sampling], bandwidth: Array, edge: Array, **options: Any
 ) -> tuple[Array, Array]:
-    squares, usage = held_out_errors(*rows, bandwidth, method=method)
+    # On a regular grid the error is level up to `edge`, though the smooth itself is not. A slope
+    # there is rounding, which must not be what chooses the bandwidth.
+    bandwidth = jnp.where(bandwidth < edge, jax.lax.stop_gradient(bandwidth), bandwidth)
+    squares, usage = held_out_errors(*rows, bandwidth, **options)
     return squares, usage.fitted.astype(float)
 
 
@@ -139,7 +144,9 @@ def _errors(
 def _search_range(
     values: Array, spacing: Array, span: Array, *, method: Method
 ) -> tuple[Array, ...]:
-    """The least and greatest bandwidths to try, and the greatest that counts as the least."""
+    """The least bandwidth to try; the greatest that counts as it; where to scan from; and the
+    greatest to try.
+    """
     real = jnp.isfinite(values).any(1) & (spacing > 0)
     spacing, span = (median(jnp.broadcast_to(x, real.shape), real) for x in (spacing, span))
     # Narrower windows than `least` all hold the same readings of a regular grid, or too few.
@@ -147,7 +154,9 @@ def _search_range(
     relative = 5**-0.5 / method.kernel.deviation if not method.kernel.compact else 1.0
     least, plateau = (relative * spacing * (readings + extra) for extra in (0.5, 1.001))
     most = jnp.maximum(relative * jnp.minimum(span, _WIDEST * spacing), 2 * least)
-    return least, most, plateau if method.kernel.compact else 1.001 * least
+    if not method.kernel.compact:
+        return least, 1.001 * least, 1.002 * least, most
+    return least, plateau, 1.01 * plateau, most
 
 
 def _select_alone(row: tuple[Array, Sampling], *, method: Method) -> tuple[Tuned, Array]:

@@ -111,7 +111,7 @@ def smooth_batch(
         fitted = jnp.where(usage.hopeless(), jnp.nan, fitted)
     if grid is not None:
         rows = grid.times.map(lambda part: pad(part, stretch.shape[1], np.nan, axis=1)), stretch
-        *readings, span = map_rows(_sample_grid, rows, cost=length)
+        *readings, span = map_rows(_sample_grid, rows, cost=length, internal=True)
         readings = (trim(x, length, axis=1) for x in readings)
         sampling = Sampling(grid.times, *readings, grid.spacing, span, sampling.margins)
     return fitted, sampling, usage
@@ -119,11 +119,15 @@ def smooth_batch(
 
 @staged
 def held_out_errors(
-    values: Array, sampling: Sampling, bandwidth: Array, *, method: Method
+    values: Array, sampling: Sampling, bandwidth: Array, *, method: Method, unlike: bool = False
 ) -> tuple[Array, Usage]:
-    """Each curve's sum of squared leave-out residuals."""
+    """Each curve's sum of squared leave-out residuals.
+
+    If the curves are known to be sampled `unlike` each other, the case that they are not need not
+    be compiled.
+    """
     squares, _, usage = _over_curves(
-        _squared_error, values, sampling, bandwidth, None, None, method
+        _squared_error, values, sampling, bandwidth, None, None, method, unlike
     )
     return squares, usage
 
@@ -167,6 +171,7 @@ def _over_curves(
     grid: Grid | None,
     bounds: Bounds,
     method: Method,
+    unlike: bool = False,
 ) -> tuple[Array, Any, Usage]:
     count, length = len(values), padded_length(values, 1)
     if grid is not None:
@@ -181,7 +186,7 @@ def _over_curves(
         grid,
     )
     cost = length + (0 if grid is None else grid.times.shape[1])
-    options = {"finish": finish, "method": method}
+    options: Any = {"finish": finish, "method": method, "internal": True}
 
     def together() -> PyTree:
         common = first_row(rows._replace(values=None))
@@ -201,7 +206,7 @@ def _over_curves(
         return apart()
     # On another grid, or with neighbours left out, holes move each curve's windows as well.
     otherwise = with_holes if grid is None and not method.leave_out and method.degree < 2 else apart
-    alike = rows_agree((sampling.present, sampling.starts, sampling.margins, grid))
+    alike = not unlike and rows_agree((sampling.present, sampling.starts, sampling.margins, grid))
     return shortcut(alike, together, otherwise, count)
 
 

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from .._numerics.arrays import is_concrete
+from .._numerics.arrays import adopt, is_concrete
 from .._numerics.checks import flagged, warn
 from .._numerics.chunks import map_rows
 from .._numerics.linear import contract, inverse, ratio, root, weighted_mean
@@ -57,7 +57,7 @@ def denoise(curves: Curves) -> Curves:
         curves.values, curves.sampling, length if shared else padded_length(curves.values, 1)
     )
     grid = joint_grid(curves.sampling, length if shared else max(values.shape[1], _LEAST_GRID))
-    values = trim(trim(_denoise(values, sampling, grid), count), length, axis=1)
+    values = adopt(trim(trim(_denoise(values, sampling, grid), count), length, axis=1))
     if is_concrete(values) and len(empty := flagged(np.isnan(np.asarray(values)).all(1))):
         warn(
             f"The result is NaN for {curves.labels.name(empty)}: a curve needs readings at 2 "

@@ -89,7 +89,7 @@ def describe(
 def _evenly_spaced(times: Precise, max_gap: AnyArray) -> Sampling | None:
     """A complete regular grid, the usual case, has nothing to find and so nothing to compile."""
     grid = times.value
-    lead = np.diff(grid, prepend=grid[:, :1])
+    lead = grid - np.concatenate([grid[:, :1], grid[:, :-1]], 1)
     span = grid[:, -1] - grid[:, 0]
     spacing = span / max(grid.shape[1] - 1, 1)
     limit = _GAP_IN_SPACINGS * spacing if max_gap is None else np.asarray(max_gap)
@@ -114,7 +114,7 @@ def _describe(times: Precise, present: Array, max_gap: Array | None) -> tuple[Ar
     )
 
     def each(rows: PyTree) -> tuple[Array, ...]:
-        return map_rows(_find_gaps, rows, cost=4 * padded)
+        return map_rows(_find_gaps, rows, cost=4 * padded, internal=True)
 
     if times.shape[0] > 1:
         found = each(rows)

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from .._numerics.arrays import is_concrete
+from .._numerics.arrays import adopt, is_concrete
 from .._numerics.checks import as_bounds, as_count, check_size, flagged, warn
 from .bandwidth import select_bandwidth
 from .batch import Grid, as_bandwidth, as_method, check_bandwidth, equally_spaced, smooth_batch
@@ -67,7 +67,7 @@ def smooth(
             f"readings at {degree + 1} distinct times"
             + (", and `grid` times among them." if targets else ".")
         )
-    return Curves(values, sampling, curves.labels, on_grid, curves.time_unit, bandwidth)
+    return Curves(adopt(values), sampling, curves.labels, on_grid, curves.time_unit, bandwidth)
 
 
 def _as_grid(grid: Any, curves: Curves) -> tuple[Grid, bool]:

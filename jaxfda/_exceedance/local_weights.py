@@ -14,6 +14,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, PyTree
 
 from .._numerics.arrays import AnyArray, epsilon, numpy_for, on_cpu, own
+from .._numerics.chunks import in_blocks
 from .._numerics.kernels import Kernel
 from .._numerics.linear import contract, ratio, solve_normal
 from .._numerics.reductions import masked_sum, tally
@@ -21,6 +22,7 @@ from .._numerics.staging import everywhere
 from .fit import Sample, Smoother
 
 _BLOCK = 256
+_TILE = 32
 
 
 class _Blocks(NamedTuple):
@@ -58,7 +60,9 @@ class LocalLinear(Smoother):
         return Training(blocks, mean)
 
     def apply(self, prepared: Training, x: Array, in_sample: bool = False) -> Array:
-        deviations, enough, _ = self.average(prepared, x)
+        # Queries may be far apart, and the fewer are taken together, the more blocks they skip.
+        tile = _TILE if len(prepared.blocks.x) > 1 else len(x)
+        deviations, enough, _ = in_blocks(functools.partial(self.average, prepared), x, tile)
         fitted = prepared.mean + deviations
         return fitted if in_sample else jnp.where(enough[:, None], fitted, jnp.nan)
 

@@ -150,13 +150,15 @@ def piecewise(values: Array, sampling: Sampling, *, linear: bool) -> tuple[Piece
     def filled() -> Array:
         size = padded_length(values, 1)
         rows = pad(values, size, 0, axis=1), pad(sampling.present, size, False, axis=1)
-        return trim(map_rows(_carry_forward, rows, cost=size), length, axis=1)
+        return trim(map_rows(_carry_forward, rows, cost=size, internal=True), length, axis=1)
 
     knots = shortcut(everywhere(sampling.present), lambda: values, filled, count)
     weights, span = sampling.lead, view(sampling.span)
     if not linear:
         size = padded_length(sampling.present, 1)
-        weights = trim(map_rows(_step_weights, sampling.padded(size), cost=size), length, axis=1)
+        weights = trim(
+            map_rows(_step_weights, sampling.padded(size), cost=size, internal=True), length, axis=1
+        )
         span = span + view(sampling.spacing)
     xp = namespace(view(knots), view(weights), span)
     total = view(weights).sum(1)

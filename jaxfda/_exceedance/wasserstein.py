@@ -68,7 +68,7 @@ def pairwise_wasserstein(
     distances = map_chunks(
         _all_pairs, rows, adopt(columns), own(grid), cost=max(len(grid) * BLOCK // 4, len(b))
     )
-    return trim(distances, len(b), axis=1)
+    return adopt(trim(distances, len(b), axis=1))
 
 
 def frechet_mean(a: Exceedance, weights: Any = None, *, levels: int | None = None) -> Exceedance:

@@ -11,7 +11,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from .._curves.alignment import align
 from .._curves.curves import Curves, as_curves
-from .._numerics.arrays import AnyArray, is_concrete, to_jax, view
+from .._numerics.arrays import AnyArray, adopt, is_concrete, to_jax, view
 from .._numerics.checks import check_size, flagged, missing, warn
 from .._numerics.chunks import map_rows
 from .._numerics.linear import weighted_mean
@@ -85,11 +85,11 @@ class ExpectileFit(eqx.Module):
                 f"The solver had not converged for {curves.labels.name(stuck)}. Try the default "
                 "`optimizer`."
             )
-        return predictions
+        return adopt(predictions)
 
     def converged(self, curves: Curves, *, sites: Any = None) -> Bool[Array, "n *m"]:
         """Whether the solve behind each of `predict`'s numbers reached the minimiser."""
-        return self._solve(curves, sites)[1]
+        return adopt(self._solve(curves, sites)[1])
 
     @property
     def neighbours(self) -> Int[Array, ""] | None:
@@ -226,6 +226,7 @@ def cross_validate(
             training,
             reach,
             cost=cost,
+            internal=True,
             recipe=recipe,
             capacity=capacity,
         )
@@ -265,7 +266,9 @@ def _predict(rows: tuple, shared: tuple, *, recipe: Recipe, capacity: int) -> tu
 
     def solve(capacity: int) -> tuple[Array, ...]:
         cost = (_search_cost(training) + capacity * (1 + len(training.resolution))) // 2
-        return map_rows(_predict_one, rows, *shared, cost=cost, recipe=recipe, capacity=capacity)
+        return map_rows(
+            _predict_one, rows, *shared, cost=cost, internal=True, recipe=recipe, capacity=capacity
+        )
 
     predictions, converged = _with_room(solve, capacity, size)
     return predictions, converged

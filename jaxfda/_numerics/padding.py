@@ -5,9 +5,9 @@ from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool
+from jaxtyping import Bool
 
-from .arrays import AnyArray, eagerly, host_buffer, is_concrete, namespace, take_rows, view
+from .arrays import AnyArray, eagerly, host_buffer, is_concrete, namespace, own, view
 
 _LARGEST_PADDED = 2**21  # Beyond this many numbers, a padded copy costs more than it saves.
 
@@ -53,11 +53,12 @@ def pad(array: AnyArray, length: int, fill: Any = None, *, axis: int = 0) -> Any
         )
 
 
-def trim(array: AnyArray, length: int, *, axis: int = 0) -> Array:
-    """Undo `pad`."""
+def trim(array: AnyArray, length: int, *, axis: int = 0) -> AnyArray:
+    """Undo `pad`. On the CPU the result may be a NumPy array, ready for `adopt`."""
     if array.shape[axis] == length:
         return array
-    return take_rows(array, (*(slice(None),) * (axis % array.ndim), slice(length)))
+    with eagerly(array):
+        return own(view(array)[*(slice(None),) * (axis % array.ndim), :length])
 
 
 def blanked(arrays: Sequence[AnyArray], empty: Bool[AnyArray, " n"], length: int) -> list[AnyArray]:

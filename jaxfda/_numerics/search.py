@@ -81,30 +81,38 @@ def scan_then_minimise(
     lower: Float[Array, "*p"],
     upper: Float[Array, "*p"],
     *,
+    scan_from: Float[Array, "*p"] | None = None,
     kinked: bool = False,
     patience_from: float = np.inf,
 ) -> Tuned:
     """The bandwidths from `lower` to `upper` with the least loss.
 
     Several bandwidths are scanned together and then one at a time; and if the loss is `kinked`, as
-    a compact kernel makes it, again more finely, since a descent can stall on a ridge. Past
-    `patience_from` times `lower`, where evaluations grow costly, a scan stops once the loss is
-    clearly above its best.
+    a compact kernel makes it, again more finely, since a descent can stall on a ridge. A scan
+    starts at `scan_from`, by default `lower`. Past `patience_from` times that, where evaluations
+    grow costly, it stops once the loss is clearly above its best.
     """
     options = {"kinked": kinked, "patience_from": patience_from}
-    if is_concrete((loss, lower, upper)) and is_shared_out(loss.rows, loss.cost):
+    limits = lower, lower if scan_from is None else scan_from, upper
+    if is_concrete((loss, limits)) and is_shared_out(loss.rows, loss.cost):
         with jax.core.eval_context():
-            return _search(loss, view(lower), view(upper), **options)
-    return _in_one_program(loss, lower, upper, **options)
+            return _search(loss, *map(view, limits), **options)
+    return _in_one_program(loss, *limits, **options)
 
 
 def _search(
-    loss: MeanError, lower: AnyArray, upper: AnyArray, *, kinked: bool, patience_from: float
+    loss: MeanError,
+    lower: AnyArray,
+    scan_from: AnyArray,
+    upper: AnyArray,
+    *,
+    kinked: bool,
+    patience_from: float,
 ) -> Tuned:
     def improve(state: tuple[Progress, Array]) -> tuple[Progress, Array]:
         return _advance(state[0], *map(own, loss.with_slope(state[0].point)), lower, upper)
 
-    start = _begin(_scan(loss, lower, upper, kinked, patience_from), lower, upper)
+    start = _begin(_scan(loss, scan_from, upper, kinked, patience_from), lower, upper)
     progress, _ = repeat(lambda state: state[1], improve, (start, np.True_))
     return _finish(progress, lower, upper)
 

@@ -11,7 +11,7 @@ import numpy as np
 import optax
 from jaxtyping import Array, Bool, Float, Int, PyTree
 
-from .arrays import epsilon, is_concrete, to_jax
+from .arrays import adopt, epsilon, is_concrete, to_jax
 from .checks import as_count, as_numbers, as_positive, require, warn
 from .descent import Descent, Evaluation, Progress, Walk, choose, largest, with_step_halving
 from .linear import ratio
@@ -174,7 +174,7 @@ def trimmed(tuned: Tuned) -> Tuned:
         return tuned
     steps, axis = int(np.max(np.asarray(tuned.steps))), tuned.steps.ndim
     history, path = jax.tree.map(
-        lambda leaf: trim(leaf, steps, axis=axis), (tuned.history, tuned.path)
+        lambda leaf: adopt(trim(leaf, steps, axis=axis)), (tuned.history, tuned.path)
     )
     return Tuned(
         tuned.value, tuned.loss, tuned.converged, tuned.at_edge, history, path, tuned.steps
