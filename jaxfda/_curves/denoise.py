@@ -5,16 +5,16 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Bool, Float, Int
 
-from .._numerics.arrays import adopt, is_concrete
+from .._numerics.arrays import adopt, is_concrete, namespace, view
 from .._numerics.checks import flagged, warn
 from .._numerics.chunks import map_rows
 from .._numerics.linear import contract, inverse, ratio, root, weighted_mean
 from .._numerics.ordering import at, median, positions, running_count
 from .._numerics.padding import padded_length, trim
 from .._numerics.precise import Precise
-from .._numerics.staging import compiled
+from .._numerics.staging import compiled, each, staged
 from .alignment import align, joint_grid
 from .bandwidth import check_enough, padded_batch, search
 from .batch import as_method, held_out_fits, smooth_batch
@@ -77,10 +77,45 @@ class _Places(NamedTuple):
         return low + self.progress * (at(values, self.cell + 1) - low)
 
 
-@compiled
-def _denoise(values: Array, sampling: Sampling, grid: Precise) -> Array:
+class _Pooled(NamedTuple):
     """All is done twice, once with noise added, to see how far each estimate follows noise."""
+
+    readings: Float[Array, "2 n N"]
+    """Less `origin`."""
+    fitted: Float[Array, "2 n N"]
+    residuals: Float[Array, "2 n N"]
+    counted: Bool[Array, "n N"]
+    probe: Float[Array, "n N"]
+    """The noise that was added, before scaling."""
+    inflation: Float[Array, ""]
+    """How much larger the noise's variance is with its outliers than without."""
+    origin: Float[Array, ""]
+
+
+@staged
+def _denoise(values: Array, sampling: Sampling, grid: Precise) -> Array:
     linear, held_out = as_method("epanechnikov", 1), as_method("epanechnikov", 1, 0)
+    pooled = _pool_twice(values, sampling, grid)
+    readings, residuals = view(pooled.readings), view(pooled.residuals)
+    xp = namespace(readings)
+
+    def bandwidth(values: Array) -> Array:
+        return search(*padded_batch(values, sampling, padded_length(values, 1)), method=held_out)[
+            0
+        ].value
+
+    def smoothed(job: tuple[Array, Array]) -> Array:
+        return smooth_batch(job[0], sampling, job[1], None, None, method=linear)[0]
+
+    fixed = xp.stack([readings[0], residuals[0]])
+    fixed = fixed if is_concrete(fixed) else jax.lax.stop_gradient(fixed)
+    bandwidths = each(bandwidth, fixed)
+    smooths = each(smoothed, (xp.concatenate([readings, residuals]), xp.repeat(bandwidths, 2)))
+    return _mix(pooled, smooths, held_out_fits(fixed[1], sampling, bandwidths[1], method=held_out))
+
+
+@compiled
+def _pool_twice(values: Array, sampling: Sampling, grid: Precise) -> _Pooled:
     poolable = ~jnp.isnan(align(values, sampling, grid)).any(1, keepdims=True)
     counted = poolable & sampling.present
     origin = jax.lax.stop_gradient(jnp.nanmin(values))
@@ -100,28 +135,25 @@ def _denoise(values: Array, sampling: Sampling, grid: Precise) -> Array:
     _, (probes, pooled, inflation) = jax.lax.scan(pool, jnp.zeros_like(values), length=2)
     readings = values + _NUDGE * probes
     residuals = jnp.where(poolable, readings - pooled, jnp.nan)
+    return _Pooled(readings, pooled, residuals, counted, probes[1], inflation[0], origin)
 
-    # `lax.map` compiles the search, and the smoother, once for all their uses.
-    fixed = jax.lax.stop_gradient(jnp.stack([readings[0], residuals[0]]))
-    bandwidths = jax.lax.map(lambda y: search(y, sampling, method=held_out)[0].value, fixed)
-    plain, missed = jax.lax.map(
-        lambda job: smooth_batch(job[0], sampling, job[1], None, None, method=linear)[0],
-        (jnp.concatenate([readings, residuals]), jnp.repeat(bandwidths, 2)),
-    ).reshape(2, 2, *values.shape)
+
+@compiled
+def _mix(pooled: _Pooled, smooths: Float[Array, "4 n N"], guess: Float[Array, "n N"]) -> Array:
+    """`smooths` are those of the readings and of the residuals, and `guess` is each residual as
+    predicted without it.
+    """
+    plain, missed = jnp.split(smooths, 2)
     # Residuals that are pure noise predict nothing when held out, and then none of them is kept.
-    guess = jnp.nan_to_num(held_out_fits(fixed[1], sampling, bandwidths[1], method=held_out))
-    kept = jnp.clip(ratio(jnp.nansum(guess * fixed[1]), jnp.sum(guess**2)), 0, 1)
+    guess, residuals = jnp.nan_to_num(guess), jax.lax.stop_gradient(pooled.residuals[0])
+    kept = jnp.clip(ratio(jnp.nansum(guess * residuals), jnp.sum(guess**2)), 0, 1)
 
-    comparable = counted & ~jnp.isnan(plain[0])
-    change = jnp.where(
-        comparable, pooled + kept * jnp.nan_to_num(missed) - jnp.nan_to_num(plain), 0
-    )
-    trust = _trust(
-        *jax.lax.stop_gradient(
-            (jnp.where(comparable, values - plain[0], 0), change, probes[1], inflation[0])
-        )
-    )
-    return origin + plain[0] + trust * change[0]
+    comparable = pooled.counted & ~jnp.isnan(plain[0])
+    change = pooled.fitted + kept * jnp.nan_to_num(missed) - jnp.nan_to_num(plain)
+    change = jnp.where(comparable, change, 0)
+    rough = jnp.where(comparable, pooled.readings[0] - plain[0], 0)
+    trust = _trust(*jax.lax.stop_gradient((rough, change, pooled.probe, pooled.inflation)))
+    return pooled.origin + plain[0] + trust * change[0]
 
 
 def _trust(

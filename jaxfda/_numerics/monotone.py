@@ -8,11 +8,11 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from .arrays import AnyArray, eagerly, on_cpu, to_jax, view
+from .arrays import AnyArray, adopt, eagerly, on_cpu, own, view
 from .checks import as_bounds, as_positive, without_infinity
 from .chunks import map_chunks
 from .ordering import at, positions, running_count, shifted
-from .padding import pad
+from .padding import pad, padded_length, trim
 from .reductions import tally
 
 Bounds = tuple[Array, Array] | None
@@ -46,10 +46,15 @@ def project_monotone(
             f"`weights` must have shape {(length,)} or {array.shape}, not {weights.shape}."
         )
     with eagerly((array, weights)):
-        rows = to_jax(array.reshape(-1, length)), to_jax(weights.reshape(-1, length))
-    result = map_chunks(_project_chunk, rows, as_bounds(lower, upper), cost=length)
+        rows, weights = own(array.reshape(-1, length)), own(weights.reshape(-1, length))
+    if (size := padded_length(rows, 1)) > length:  # Entries above all others pool with none.
+        rows = pad(rows, size, np.finfo(rows.dtype).max, axis=1)
+        weights = pad(weights, size, axis=1)
+    result = map_chunks(
+        _project_chunk, (rows, weights), as_bounds(lower, upper), cost=size, internal=True
+    )
     with eagerly(result):
-        return result if array.ndim == 2 else to_jax(view(result).reshape(array.shape))
+        return adopt(view(trim(result, length, axis=1)).reshape(array.shape))
 
 
 def _project_chunk(rows: tuple[Array, Array], bounds: Bounds) -> Array:

@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import operator
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
@@ -9,9 +10,9 @@ import equinox.internal as eqxi
 import jax
 import jax.core
 import jax.numpy as jnp
-from jaxtyping import Array
+from jaxtyping import Array, PyTree
 
-from .arrays import AnyArray, Tree, is_concrete, on_cpu, view
+from .arrays import AnyArray, Tree, is_concrete, namespace, on_cpu, view
 from .threads import CPU_OPTIONS
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -80,6 +81,15 @@ def repeat(
     while unfinished(state):
         state = advance(state)
     return state
+
+
+def each(function: Callable[[Any], AnyArray], stacked: PyTree) -> AnyArray:
+    """`lax.map`, which compiles its function once; or a loop of plain calls on concrete arrays."""
+    if not is_concrete(stacked):
+        return jax.lax.map(function, stacked)
+    count = len(jax.tree.leaves(stacked)[0])
+    results = [view(function(jax.tree.map(operator.itemgetter(k), stacked))) for k in range(count)]
+    return namespace(*results).stack(results)
 
 
 def settled(tree: Tree) -> Tree:
