@@ -50,6 +50,7 @@ CALLS = {
     "smooth": lambda c, x: fda.smooth(c, 0.07).values,
     "loo_error": lambda c, x: fda.loo_error(c, 0.07),
     "select_bandwidth": lambda c, x: fda.select_bandwidth(c).value,
+    "tune": lambda c, x: fda.tune(lambda h: fda.loo_error(c, h), 0.1).value,
     "denoise": lambda c, x: fda.denoise(c).values,
     "time_above": lambda c, x: fda.exceedance(c).time_above(U),
     "quantile": lambda c, x: fda.exceedance(c).quantile([0.1, 0.5, 0.9]),
@@ -79,6 +80,7 @@ CALLS = {
     "conformal_radius": lambda c, x: fda.conformal_radius(
         fit(c[::2], x[::2]), x[1::2], fda.exceedance(c[1::2])
     ),
+    "conformal_band": lambda c, x: fda.conformal_band(fit(c, x).predict(x), 0.1, U)[1],
     "expectile": lambda c, x: fda.expectile(complete(c)[:, 0], 0.9),
     "spatial_trend": lambda c, x: fda.spatial_trend(x, complete(c)[:, 0]).predict(x[:30]),
     "L2 neighbours": lambda c, x: fda.expectile_regression(
@@ -89,7 +91,7 @@ CALLS = {
         c[:30]
     ),
 }
-CONSTANT = ("from_grid", "select_bandwidth")
+CONSTANT = ("from_grid", "select_bandwidth", "tune")
 
 
 def measure(name, kind, transformations):

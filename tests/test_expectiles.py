@@ -477,3 +477,20 @@ def test_a_fit_measures_curves_as_its_metric_does(rng, x64, metric):
     kernel = np.maximum(1 - squared / np.sort(squared)[:, 19:20], 0)
     fit = fda.expectile_regression(curves, y, metric=metric, neighbours=20, slopes=0)
     assert_allclose(fit.predict(curves), kernel @ y / kernel.sum(1), atol=1e-9)
+
+
+def test_a_users_metric_is_taken_as_it_stands_at_each_fit(rng):
+    (scores, y), settings = sample(rng), {}
+
+    def metric(a, b):
+        return jnp.abs((a - b) @ settings["direction"])
+
+    fits = []
+    for direction in BASIS[:2]:
+        settings["direction"] = direction / 12
+        fits.append(
+            fda.expectile_regression(curves_of(scores), y, metric=metric, bandwidth=0.5, slopes=0)
+        )
+    for fit, score in zip(fits, scores.T, strict=False):
+        kernel = oracles.KERNELS["epanechnikov"]((score[:9, None] - score) / 0.5)
+        assert_allclose(fit.predict(curves_of(scores[:9])), kernel @ y / kernel.sum(1), atol=1e-4)

@@ -61,3 +61,20 @@ def test_failures_are_reported():
         fda.tune(bowl, -1.0)
     with pytest.raises(ValueError, match="not finite at `init`"):
         fda.tune(lambda h: jnp.log(-h), 1.0)
+
+
+def test_a_loss_sees_the_data_of_the_moment_and_compiles_once(compilations):
+    data = {}
+
+    def loss(h):
+        return jnp.sum((jnp.log(h) - data["logs"]) ** 2)
+
+    def check(target, loss):
+        data["logs"] = np.log(target) + np.array([-1.0, 1.0])
+        assert_allclose(fda.tune(loss, 1.0).value, target, rtol=1e-3)
+
+    check(2, loss)
+    with compilations() as seen:
+        check(5, loss)
+        check(7, lambda h: loss(h))
+    assert not seen

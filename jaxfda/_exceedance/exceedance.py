@@ -309,7 +309,8 @@ def _faults(quantiles: AnyArray) -> tuple[AnyArray, AnyArray, AnyArray]:
             and np.isfinite(quantiles[:, 0]).all()
             and np.isfinite(quantiles[:, -1]).all()
         ):
-            return quantiles, *np.zeros((2, len(quantiles)), bool)
+            none = np.zeros(len(quantiles), bool)
+            return quantiles, none, none
     quantiles = _without_infinite_rows(quantiles)
     drop = xp.diff(quantiles, axis=1).min(1, initial=0) + 0 * quantiles[:, 0]
     size = xp.maximum(abs(quantiles[:, 0]), abs(quantiles[:, -1]))

@@ -232,8 +232,11 @@ def gather(
     quantiles = tabulate(batch, grid)
     size = padded_length(quantiles, 0)
     duration = batch.observed.duration
-    rows = blanked((offsets, quantiles, duration, weights), has_nan(duration), size)
-    return Sample(*rows, pad(groups, size, 0), Space(own(grid), bounds)), design
+    x, quantiles, duration, weights = blanked(
+        (offsets, quantiles, duration, weights), has_nan(duration), size
+    )
+    space = Space(own(grid), bounds)
+    return Sample(x, quantiles, duration, weights, pad(groups, size, 0), space), design
 
 
 @compiled

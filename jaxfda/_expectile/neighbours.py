@@ -15,6 +15,7 @@ from .._numerics.ordering import at, kth_bounds, pick
 from .._numerics.records import Record
 from .._numerics.reductions import greatest, least
 from .._numerics.staging import settled
+from .._numerics.tracing import Traced
 from .metrics import squared_distances
 
 Pairwise = Callable[[Array, Array], Array]
@@ -53,8 +54,8 @@ class Training(NamedTuple):
 class Geometry(Record):
     """How far apart two curves are, and in which direction. None means the built-in way."""
 
-    metric: Pairwise | None
-    locating: Pairwise | None
+    metric: Traced | None
+    locating: Traced | None
 
     @property
     def needs_values(self) -> bool:
@@ -189,4 +190,4 @@ def _tie() -> float:
 
 def _against(function: Pairwise, points: Points, query: Points) -> Array:
     assert points.values is not None and query.values is not None
-    return jnp.asarray(jax.vmap(function, (1, None))(points.values, query.values), float)
+    return jax.vmap(function, (1, None))(points.values, query.values)

@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from typing import Any
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -14,7 +13,7 @@ from .._curves.alignment import align, common_grid
 from .._curves.curves import Curves, as_curves
 from .._curves.pairing import in_curve_order
 from .._curves.tables import id_column
-from .._numerics.arrays import eagerly, is_concrete, own, to_jax, view
+from .._numerics.arrays import eagerly, float_type, is_concrete, own, to_jax, view
 from .._numerics.checks import (
     as_count,
     as_numbers,
@@ -31,6 +30,7 @@ from .._numerics.kernels import as_kernel
 from .._numerics.labels import Labels, group_codes
 from .._numerics.padding import blanked, has_nan, pad, padded_length
 from .._numerics.staging import compiled
+from .._numerics.tracing import Traced
 from .fit import ExpectileFit, Selection, Trends, as_points, capacity, cross_validate
 from .local import Reach, Recipe
 from .metrics import L2Metric, Metric, PCAMetric, embed, prepare_grid
@@ -157,7 +157,7 @@ def _regress(solver: Callable, curves: Curves, y: Any, level: Any, **options: An
         trends = Trends(*(fit_trend(sites, x, weights, bandwidth, space) for x, bandwidth in pairs))
         values, y = (trend.residuals() for trend in trends)
 
-    metric, geometry = _as_geometry(options["metric"], options["locating"])
+    metric, geometry = _as_geometry(options["metric"], options["locating"], values.shape[1])
     slopes = as_count(options["slopes"], "slopes", 0, _MOST_SLOPES)
     # Users' own functions must see the curves as they are.
     width = values.shape[1] if geometry.needs_values else padded_length(values, 1)
@@ -251,23 +251,22 @@ def _best(candidates: Array, errors: Array) -> Array:
     return candidates[jnp.argmin(jnp.nan_to_num(errors, nan=jnp.inf))]
 
 
-def _as_geometry(metric: Any, locating: Any) -> tuple[Metric, Geometry]:
-    def as_tree(function: Any, name: str) -> Any:
-        if function is not None and (isinstance(function, type) or not callable(function)):
+def _as_geometry(metric: Any, locating: Any, length: int) -> tuple[Metric, Geometry]:
+    def traced(function: Any, name: str) -> Traced | None:
+        if function is None:
+            return None
+        if isinstance(function, type) or not callable(function):
             raise TypeError(
                 f"`{name}` must be a function of two curves' "
                 f"values{', or a metric such as `PCAMetric()`' * (name == 'metric')}."
             )
-        return (
-            function
-            if function is None or isinstance(function, eqx.Module)
-            else jax.tree_util.Partial(function)
-        )
+        curve = jax.ShapeDtypeStruct((length,), float_type())
+        return Traced.of(lambda a, b: jnp.asarray(function(a, b), float), curve, curve)
 
     if metric is None or isinstance(metric, Metric):
-        return metric or PCAMetric(), Geometry(None, as_tree(locating, "locating"))
+        return metric or PCAMetric(), Geometry(None, traced(locating, "locating"))
     # A user's metric has no axes of its own, so slopes follow those of L².
-    return L2Metric(), Geometry(as_tree(metric, "metric"), as_tree(locating, "locating"))
+    return L2Metric(), Geometry(traced(metric, "metric"), traced(locating, "locating"))
 
 
 def _as_reach(

@@ -17,9 +17,9 @@ from .._numerics.arrays import adopt, devices, host_buffer, is_concrete
 from .._numerics.checks import as_count, check_size
 from .._numerics.chunks import in_blocks
 from .._numerics.threads import on_threads
+from .._numerics.tracing import is_key
 from .checkpoint import Checkpoint
 from .program import Program
-from .signature import is_key
 
 
 def monte_carlo(

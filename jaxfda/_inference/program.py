@@ -18,7 +18,7 @@ from jaxtyping import Array, PyTree
 
 from .._numerics.arrays import devices, on_cpu
 from .._numerics.threads import ONE_CORE_OPTIONS, cores
-from .signature import is_key, signature
+from .._numerics.tracing import is_key, signature
 
 # Numbers in a batch's largest intermediate array.
 _CPU_BUDGET = 2**18

@@ -109,8 +109,9 @@ def _search(
     kinked: bool,
     patience_from: float,
 ) -> Tuned:
-    def improve(state: tuple[Progress, Array]) -> tuple[Progress, Array]:
-        return _advance(state[0], *map(own, loss.with_slope(state[0].point)), lower, upper)
+    def improve(state: tuple[Progress, AnyArray]) -> tuple[Progress, AnyArray]:
+        value, slope = loss.with_slope(state[0].point)
+        return _advance(state[0], own(value), own(slope), lower, upper)
 
     start = _begin(_scan(loss, scan_from, upper, kinked, patience_from), lower, upper)
     progress, _ = repeat(lambda state: state[1], improve, (start, np.True_))

@@ -42,7 +42,7 @@ def _sort_rows(keys: Int[Array, "rows n"]) -> Int[Array, "rows n"]:
         halfway = settled(_exchange(columns, _partners(masks[0], length)))
         return _exchange(halfway, _partners(masks[1], length)), None
 
-    return jax.lax.scan(two_stages, keys.T, _bitonic_masks(length).reshape(-1, 2))[0].T
+    return jax.lax.scan(two_stages, keys.T, jnp.asarray(_bitonic_masks(length)).reshape(-1, 2))[0].T
 
 
 @functools.cache

@@ -16,6 +16,8 @@ from .checks import as_count, as_numbers, as_positive, require, warn
 from .descent import Descent, Evaluation, Progress, Walk, choose, largest, with_step_halving
 from .linear import ratio
 from .padding import trim
+from .staging import compiled
+from .tracing import Traced
 
 
 class Tuned(eqx.Module):
@@ -75,7 +77,15 @@ def tune(
         raise ValueError("`lower` must not exceed `upper`.")
     default_steps = 100 if optimizer is None else 1000
     steps = default_steps if max_steps is None else as_count(max_steps, "max_steps", 1)
-    tuned = _tune(loss, start, lower, upper, optimizer, steps)
+
+    def of_logs(point: PyTree) -> Array:
+        value = jnp.asarray(loss(jax.tree.map(jnp.exp, point)), float)
+        if value.size != 1:
+            raise ValueError(f"`loss` must return a scalar, but gave shape {value.shape}.")
+        return value.reshape(())
+
+    with_gradient = Traced.of(jax.value_and_grad(of_logs), start)
+    tuned = _tune(with_gradient, start, lower, upper, optimizer=optimizer, steps=steps)
     if is_concrete(tuned.loss):
         if not np.isfinite(np.asarray(tuned.loss)):
             raise ValueError("`loss` is not finite at `init`. Start where it can be evaluated.")
@@ -96,24 +106,27 @@ def _like(start: PyTree, bound: PyTree, name: str, default: float) -> PyTree:
     return jax.tree.map(spread, bound, start, is_leaf=lambda node: node is None)
 
 
-@eqx.filter_jit
+@compiled
 def _tune(
-    loss: Callable, start: PyTree, lower: PyTree, upper: PyTree, optimizer: Any, steps: int
+    with_gradient: Traced,
+    start: PyTree,
+    lower: PyTree,
+    upper: PyTree,
+    *,
+    optimizer: Any,
+    steps: int,
 ) -> Tuned:
-    # Traced values that the loss closes over are made explicit, to keep derivatives out of the
-    # loop.
-    explicit, constants = jax.closure_convert(lambda parameters: loss(parameters), start)
-    constants = jax.lax.stop_gradient(constants)
+    with_gradient = jax.lax.stop_gradient(with_gradient)
     search = LogSearch.between(lower, upper, optimizer, steps, epsilon() ** 0.55)
 
-    def of_logs(point: PyTree) -> Array:
-        value = jnp.asarray(explicit(jax.tree.map(jnp.exp, point), *constants), float)
-        if value.size != 1:
-            raise ValueError(f"`loss` must return a scalar, but gave shape {value.shape}.")
-        return value.reshape(())
-
     def evaluate(point: PyTree) -> Evaluation:
-        return search.evaluation(point, *jax.value_and_grad(of_logs)(point))
+        fixed = jax.lax.stop_gradient(point)
+        loss, gradient = with_gradient(fixed)
+        # A line search differentiates the loss itself, and this gives it the same gradient.
+        loss += optax.tree.vdot(
+            jax.tree.map(jnp.nan_to_num, gradient), optax.tree.sub(point, fixed)
+        )
+        return search.evaluation(point, loss, gradient)
 
     return search.result(search.walk.run(evaluate, search.begin(start)))
 
