@@ -45,9 +45,9 @@ def measure(name, precision):
         assert difference <= rival.tolerance, (
             f"{name} differs from {rival_name} by {difference:.2g}"
         )
-        rivals[rival_name] = once
-    # A rival that takes seconds is timed only once.
-    quick = [rival_name for rival_name, once in rivals.items() if once < 2]
+        # A rival that takes seconds is timed just once more, now that it has been imported.
+        rivals[rival_name] = timed(rival.run)[0] if once > 2 else None
+    quick = [rival_name for rival_name, seconds in rivals.items() if seconds is None]
     warm, *repeated = best_times([workload.run, *(workload.rivals[key].run for key in quick)])
     for rival_name, seconds in (rivals | dict(zip(quick, repeated, strict=True))).items():
         share = workload.rivals[rival_name].share

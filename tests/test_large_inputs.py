@@ -51,6 +51,15 @@ def test_derivatives_of_a_local_fit_that_skips_distant_curves(rng, x64):
     oracles.assert_derivatives(predicted, point | {"at": np.array([0.1, 0.02, 0.15])})
 
 
+def test_local_fits_under_vmap_reach_their_own_curves(rng):
+    x, quantiles = distributions(rng, 1)
+    queries, responses = np.array([[0.1], [0.95], [0.5]]), Exceedance.from_quantiles(quantiles)
+    found = jax.vmap(lambda at: fda.local_frechet(x, responses, 0.05).predict(at).quantile(LEVELS))(
+        queries
+    )
+    assert_allclose(found[:, 0], local_fits(x, quantiles, queries, 0.05, np.ones(3)), atol=1e-4)
+
+
 def test_a_search_shared_among_cores_finds_what_a_compiled_one_does(rng):
     (x, quantiles), groups = distributions(rng, 1), rng.integers(0, 90, 700)
 

@@ -58,7 +58,7 @@ def fit(
         return _at_targets(windows, *shared, method=method).T
     # A very long curve is fitted a stretch at a time, to stay in the cache. Reverse mode pays for
     # the whole curve at each stretch, so they must be few.
-    cost = min(2**23 // len(windows.wanted), 16)
+    cost = min(2**24 // len(windows.wanted), 16)
     return map_chunks(_at_targets, windows, *shared, cost=cost, method=method).T
 
 

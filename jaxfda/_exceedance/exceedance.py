@@ -4,7 +4,6 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import equinox as eqx
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
@@ -36,11 +35,10 @@ from .._numerics.checks import (
 )
 from .._numerics.chunks import BLOCK, map_rows
 from .._numerics.labels import Labels
-from .._numerics.linear import ratio
+from . import questions
 from .laws import Law, Piecewise, Soft, Table, stored_levels
 
 LEVELS = 200
-_DELTA_SHARE = 0.05
 
 
 class Observed(NamedTuple):
@@ -165,30 +163,30 @@ class Exceedance(eqx.Module):
 
     def survival(self, u: Any) -> Float[Array, "n *m"]:
         """S(u), the share of observed time at or above u, exact for the interpolated curve."""
-        return _ask(self, _survival, as_thresholds(u, "u"))
+        return _ask(self, questions.survival, as_thresholds(u, "u"))
 
     def cdf(self, u: Any) -> Float[Array, "n *m"]:
         """F(u) = 1 − S(u), the share of observed time strictly below u."""
-        return _ask(self, _cdf, as_thresholds(u, "u"))
+        return _ask(self, questions.cdf, as_thresholds(u, "u"))
 
     def time_above(self, u: Any) -> Float[Array, "n *m"]:
         """The time at or above u."""
-        return _ask(self, _time_above, as_thresholds(u, "u"))
+        return _ask(self, questions.time_above, as_thresholds(u, "u"))
 
     def time_below(self, u: Any) -> Float[Array, "n *m"]:
         """The time strictly below u."""
-        return _ask(self, _time_below, as_thresholds(u, "u"))
+        return _ask(self, questions.time_below, as_thresholds(u, "u"))
 
     def time_between(self, low: Any, high: Any) -> Float[Array, "n *m"]:
         """The time from `low` to `high`, both included, such as glucose time in range."""
         low, high = as_thresholds(low, "low"), as_thresholds(high, "high")
         if is_concrete((low, high)) and np.any(np.asarray(low) > np.asarray(high)):
             raise ValueError("`low` must not exceed `high`.")
-        return _ask(self, _time_between, low, high)
+        return _ask(self, questions.time_between, low, high)
 
     def quantile(self, q: Any) -> Float[Array, "n *m"]:
         """Q(q), the least value that the curve is at or below for a share q of the time."""
-        return _ask(self, _quantile, _as_levels(q, "q"))
+        return _ask(self, questions.quantile, _as_levels(q, "q"))
 
     def density(self, u: Any, delta: Any = None) -> Float[Array, "n *m"]:
         """The difference quotient (F(u + δ) − F(u − δ)) / 2δ, eq. 15 of the exceedance paper.
@@ -196,11 +194,11 @@ class Exceedance(eqx.Module):
         Near the ends of a curve's range the interval is cut to that range, and outside it the
         density is 0. δ defaults to 5% of the range.
         """
-        return _ask(self, _density, as_thresholds(u, "u"), *_as_delta(delta))
+        return _ask(self, questions.density, as_thresholds(u, "u"), *_as_delta(delta))
 
     def force_of_centrality(self, u: Any, delta: Any = None) -> Float[Array, "n *m"]:
         """`density` / `survival`: how fast time above u falls as u rises. NaN where S(u) = 0."""
-        return _ask(self, _force, as_thresholds(u, "u"), *_as_delta(delta))
+        return _ask(self, questions.force, as_thresholds(u, "u"), *_as_delta(delta))
 
     def to_frame(self, u: Any, *, backend: str = "pandas") -> Any:
         """A long table of id, `threshold`, `survival`, `time_above` and `duration`.
@@ -235,14 +233,15 @@ def _ask(
     check_size((len(batch), *shape), "The result", "Ask about fewer curves or values at once.")
     with eagerly(arguments):
         flat = [own(namespace(x).broadcast_to(x, shape).reshape(-1)) for x in arguments]
-    if question is _tabulate or (question is _quantile and not isinstance(batch.law, Soft)):
-        at_once = 2  # Levels add next to nothing to the work of inverting.
-    else:
-        at_once = min(len(flat[0]), BLOCK)
+    # Levels add next to nothing to the work of inverting a hard distribution.
+    inverts = question in (questions.tabulate, questions.quantile) and not isinstance(
+        batch.law, Soft
+    )
+    at_once = 2 if inverts else min(len(flat[0]), BLOCK)
     cost = batch.law.width * at_once + len(flat[0])
     rows = batch.law.padded(), batch.observed.duration
     return map_rows(
-        _answer, rows, flat, cost=cost, internal=internal, question=question, shape=shape
+        questions.answer, rows, flat, cost=cost, internal=internal, question=question, shape=shape
     )
 
 
@@ -281,7 +280,7 @@ def tabulate(batch: Exceedance, levels: Float[AnyArray, " m"]) -> Float[AnyArray
     )
     if isinstance(batch.law, Table) and known and np.array_equal(view(batch.law.levels)[0], levels):
         return batch.law.quantiles
-    return _ask(batch, _tabulate, levels, internal=True)
+    return _ask(batch, questions.tabulate, levels, internal=True)
 
 
 def _as_batch(values: Any) -> AnyArray:
@@ -323,79 +322,3 @@ def _as_levels(value: Any, name: str) -> AnyArray:
 
 def _as_delta(delta: Any) -> tuple[AnyArray, ...]:
     return () if delta is None else (as_positive(delta, "delta"),)
-
-
-def _answer(
-    row: tuple[Law, Array],
-    arguments: list[Array],
-    *,
-    question: Callable[..., Array],
-    shape: tuple[int, ...],
-) -> Array:
-    law, duration = row
-    valid = jnp.all(~jnp.isnan(jnp.stack(arguments)), 0) & ~jnp.isnan(duration)
-    # A missing curve is computed on stand-ins, so that its NaN cannot reach a shared gradient.
-    law, duration, arguments = jax.tree.map(
-        lambda x: jnp.where(jnp.isnan(x), 1, x), (law, duration, arguments)
-    )
-    return jnp.where(valid, question(law, duration, *arguments), jnp.nan).reshape(shape)
-
-
-def _share(law: Law, weight: Array) -> Array:
-    total = law.segments().weights.sum()
-    return jnp.where(weight >= total, 1, ratio(weight, total))
-
-
-def _time(law: Law, duration: Array, weight: Array) -> Array:
-    return weight * ratio(duration, law.segments().weights.sum())  # Whole counts stay whole.
-
-
-def _survival(law: Law, duration: Array, u: Array) -> Array:
-    return _share(law, law.above(u))
-
-
-def _cdf(law: Law, duration: Array, u: Array) -> Array:
-    return 1 - _share(law, law.above(u))
-
-
-def _time_above(law: Law, duration: Array, u: Array) -> Array:
-    return _time(law, duration, law.above(u))
-
-
-def _time_below(law: Law, duration: Array, u: Array) -> Array:
-    return _time(law, duration, law.segments().weights.sum() - law.above(u))
-
-
-def _time_between(law: Law, duration: Array, low: Array, high: Array) -> Array:
-    weight = law.above(low) - law.above(high, strictly=True)
-    return jnp.where(low <= high, _time(law, duration, jnp.where(weight < 0, 0, weight)), jnp.nan)
-
-
-def _quantile(law: Law, duration: Array, levels: Array) -> Array:
-    return law.quantile(levels)
-
-
-def _tabulate(law: Law, duration: Array, levels: Array) -> Array:
-    return law.tabulate(levels)
-
-
-def _density(law: Law, duration: Array, u: Array, delta: Array | None = None) -> Array:
-    least, most = law.support()
-    spread = law.spread()
-    if delta is None:
-        # A constant curve has no range to take a share of.
-        delta = _DELTA_SHARE * jnp.where(
-            spread > 0, spread, jnp.maximum(jnp.abs(jnp.nan_to_num(most)), 1)
-        )
-    inside = (least <= u) & (u <= most) & jnp.isfinite(u)
-    u = jnp.where(inside, u, 0)
-    low = jnp.where((spread > 0) & (u - delta < least), least, u - delta)
-    high = jnp.where((spread > 0) & (u + delta > most), most, u + delta)
-    above_low, above_high = _share(law, law.above(jnp.concatenate([low, high]))).reshape(2, -1)
-    # An interval that reaches the maximum includes the time spent there.
-    mass = above_low - jnp.where(high >= most, 0, above_high)
-    return jnp.where(inside, ratio(mass, high - low, jnp.nan), 0)
-
-
-def _force(law: Law, duration: Array, u: Array, delta: Array | None = None) -> Array:
-    return ratio(_density(law, duration, u, delta), _survival(law, duration, u), jnp.nan)

@@ -6,19 +6,21 @@ every block that lies outside all of its windows.
 
 import functools
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import equinox as eqx
+import equinox.internal as eqxi
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, PyTree
 
 from .._numerics.arrays import AnyArray, epsilon, numpy_for, on_cpu, own
 from .._numerics.chunks import in_blocks
+from .._numerics.dynamic import dynamic_sum
 from .._numerics.kernels import Kernel
 from .._numerics.linear import contract, ratio, solve_normal
 from .._numerics.reductions import masked_sum, tally
-from .._numerics.staging import everywhere
+from .._numerics.staging import everywhere, settled
 from .fit import Sample, Smoother
 
 _BLOCK = 256
@@ -62,7 +64,7 @@ class LocalLinear(Smoother):
     def apply(self, prepared: Training, x: Array, in_sample: bool = False) -> Array:
         # Queries may be far apart, and the fewer are taken together, the more blocks they skip.
         tile = _TILE if len(prepared.blocks.x) > 1 else len(x)
-        deviations, enough, _ = in_blocks(functools.partial(self.average, prepared), x, tile)
+        deviations, enough, _ = in_blocks(functools.partial(_average, self, prepared), x, tile)
         fitted = prepared.mean + deviations
         return fitted if in_sample else jnp.where(enough[:, None], fitted, jnp.nan)
 
@@ -74,14 +76,23 @@ class LocalLinear(Smoother):
         return _order(x) if self._block_size() < len(self.order) else None
 
     def average(
-        self, training: Training, x: Array, held_out: Int[Array, " k"] | None = None
+        self,
+        training: Training,
+        x: Array,
+        held_out: Int[Array, " k"] | None = None,
+        *,
+        reversible: bool = False,
     ) -> tuple[Float[Array, "k m"], Bool[Array, " k"], Bool[Array, " k"]]:
         """The deviations averaged with the weights of eq. 17, each query leaving out its group if
         one is given; whether that makes a prediction; and whether every slope was identified.
+
+        Reverse mode needs it to be `reversible`, which is slower.
         """
         count = x.shape[1]
         scale = jnp.broadcast_to(1 / self.bandwidth, count)
-        summed = functools.partial(_sum_over, training.blocks, _out_of_reach(training, x, scale))
+        summed = functools.partial(
+            _sum_over, training.blocks, _out_of_reach(training, x, scale), reversible
+        )
 
         def pairs(block: _Blocks) -> tuple[Array, list[Array], Array]:
             distances = [(block.x[j] - x[:, j, None]) * scale[j] for j in range(count)]
@@ -136,6 +147,16 @@ class LocalLinear(Smoother):
         return _BLOCK if count > 2 * _BLOCK and self.kernel.compact and on_cpu() else count
 
 
+@eqx.filter_custom_jvp
+def _average(smoother: LocalLinear, training: Training, x: Array) -> tuple[Array, ...]:
+    return smoother.average(training, x)
+
+
+@_average.def_jvp
+def _average_tangent(primals: tuple, tangents: tuple) -> tuple[PyTree, PyTree]:
+    return eqx.filter_jvp(LocalLinear.average, primals, tangents, reversible=True)
+
+
 def _order(x: Float[AnyArray, "n p"]) -> Int[AnyArray, " n"]:
     xp = numpy_for(x)
     return own(xp.argsort(xp.asarray(x)[:, 0]))
@@ -147,16 +168,29 @@ def _out_of_reach(training: Training, x: Array, scale: Array) -> Bool[Array, " b
     return ((below <= -1) | (above >= 1)).any(-1).all(-1)
 
 
-def _sum_over(blocks: _Blocks, skipped: Array, term: Callable[[_Blocks], PyTree]) -> PyTree:
-    first = jax.tree.map(lambda leaf: leaf[0], blocks)
+def _sum_over(
+    blocks: _Blocks, skipped: Array, reversible: bool, term: Callable[[_Blocks], PyTree]
+) -> PyTree:
+    def of_block(index: Any) -> PyTree:
+        block = jax.tree.map(lambda leaf: leaf[index], blocks)
+        # Fused into the pairs' loops, a slice would keep them from vectorising.
+        return term(settled(block))
+
     if len(skipped) == 1:
-        return term(first)
+        return of_block(0)
+    if not reversible:
+        index = jnp.arange(len(skipped), dtype=jnp.int32)
+        first = -eqxi.unvmap_max(-jnp.where(skipped, len(skipped), index).min())
+        return dynamic_sum(
+            lambda step: of_block(first + step), jnp.where(skipped, 0, index + 1).max() - first
+        )
 
     def add(total: PyTree, item: tuple[_Blocks, Array]) -> tuple[PyTree, None]:
         block, skip = item
-        return jax.lax.cond(
+        added = jax.lax.cond(
             everywhere(skip), lambda: total, lambda: jax.tree.map(jnp.add, total, term(block))
-        ), None
+        )
+        return added, None
 
-    zeros = jax.tree.map(jnp.zeros_like, jax.eval_shape(term, first))
+    zeros = jax.tree.map(jnp.zeros_like, jax.eval_shape(of_block, jnp.int32(0)))
     return jax.lax.scan(add, zeros, (blocks, skipped))[0]
