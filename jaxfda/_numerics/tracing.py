@@ -93,7 +93,11 @@ def _of_setting(value: Any) -> Hashable:
         return type(value), *map(_of_setting, value)
     if isinstance(value, jax.Array | np.ndarray | np.generic | float | complex):
         return _content(value)
-    return (type(value), value) if isinstance(value, Hashable) else object()
+    try:
+        hash(value)
+    except TypeError:
+        return object()
+    return type(value), value
 
 
 def _content(array: Any) -> tuple[str, tuple[int, ...], bytes]:

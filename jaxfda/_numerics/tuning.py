@@ -187,7 +187,7 @@ def trimmed(tuned: Tuned) -> Tuned:
         return tuned
     steps, axis = int(np.max(np.asarray(tuned.steps))), tuned.steps.ndim
     history, path = jax.tree.map(
-        lambda leaf: adopt(trim(leaf, steps, axis=axis)), (tuned.history, tuned.path)
+        lambda leaf: adopt(trim(np.asarray(leaf), steps, axis=axis)), (tuned.history, tuned.path)
     )
     return Tuned(
         tuned.value, tuned.loss, tuned.converged, tuned.at_edge, history, path, tuned.steps
