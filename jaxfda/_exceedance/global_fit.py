@@ -8,7 +8,7 @@ from jaxtyping import Array, Float
 
 from .._numerics.linear import contract, ratio, root, weighted_mean
 from .._numerics.reductions import first
-from .._numerics.staging import compiled
+from .._numerics.staging import compiled, settled
 from .exceedance import Exceedance
 from .fit import FrechetFit, Sample, Smoother, collinearity_tolerance, gather, prepare
 
@@ -34,13 +34,13 @@ class _Linear(Smoother):
         centre = weighted_mean(x, weights)
         basis, transform, independent = orthogonalise(x - centre, weights)
         # One pass over the responses gives their mean and their slopes.
-        origin = jax.lax.stop_gradient(responses[first(weights > 0)])
-        averages = jnp.column_stack([weights / weights.sum(), basis * root(weights)[:, None]])
-        shift, projections = jnp.split(contract("np,nm->pm", averages, responses - origin), [1])
+        origin = settled(jax.lax.stop_gradient(responses[first(weights > 0)]))
+        averages = jnp.vstack([weights / weights.sum(), basis.T * root(weights)])
+        shift, projections = jnp.split(contract("pn,nm->pm", averages, responses - origin), [1])
         mean = origin + shift[0]
         # Rounding leaves the basis slightly short of orthogonal to the constant.
         slopes = contract(
-            "pq,qm->pm", transform, projections - averages[:, 1:].sum(0)[:, None] * shift
+            "pq,qm->pm", transform, projections - averages[1:].sum(1)[:, None] * shift
         )
         return _Plane(centre, jnp.where(independent.all(), mean, jnp.nan), slopes)
 

@@ -82,8 +82,8 @@ def _pool(values: Array, weights: Array) -> Array:
     queue = pad(positions(pending), count + -count % group, count).reshape(-1, group)
 
     def fix(step: Array, result: Array) -> Array:
-        picked = queue[step]
-        rows = [jnp.take(x, picked, 0, mode="clip") if len(x) > 1 else x for x in (values, weights)]
+        picked = queue[step]  # Read from `result`, so that XLA need not keep a copy of `values`.
+        rows = [jnp.take(x, picked, 0, mode="clip") if len(x) > 1 else x for x in (result, weights)]
         return result.at[picked].set(_pool_adjacent_violators(*rows), mode="drop")
 
     steps = eqxi.unvmap_max(-(-pending.sum() // group))
