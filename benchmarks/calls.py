@@ -91,7 +91,7 @@ CALLS = {
         c[:30]
     ),
 }
-CONSTANT = ("from_grid", "select_bandwidth", "tune")
+CONSTANT = ("from_grid", "select_bandwidth", "tune", "conformal_band")
 
 
 def measure(name, kind, transformations):
