@@ -100,9 +100,8 @@ def _denoise(values: Array, sampling: Sampling, grid: Precise) -> Array:
     xp = namespace(readings)
 
     def bandwidth(values: Array) -> Array:
-        return search(*padded_batch(values, sampling, padded_length(values, 1)), method=held_out)[
-            0
-        ].value
+        padded = padded_batch(values, sampling, padded_length(values, 1))
+        return search(*padded, method=held_out)[0].value
 
     def smoothed(job: tuple[Array, Array]) -> Array:
         return smooth_batch(job[0], sampling, job[1], None, None, method=linear)[0]

@@ -220,8 +220,8 @@ def gather(
     """Check a fit's arguments, and tabulate its curves."""
     batch = as_exceedance(exceedances, "exceedances")
     warn_of_missing(batch, "fit")
-    usable = np.ones(len(batch), bool)
-    usable[missing(batch.observed.duration)] = False
+    empty, usable = has_nan(batch.observed.duration), np.ones(len(batch), bool)
+    usable[flagged(empty)] = False
     design, offsets, weights, groups = read_covariates(
         x, batch.labels, usable, formula, weights, groups
     )
@@ -231,9 +231,8 @@ def gather(
         _check_variation(np.compress(usable & (weights > 0), np.asarray(offsets), 0), design)
     quantiles = tabulate(batch, grid)
     size = padded_length(quantiles, 0)
-    duration = batch.observed.duration
     x, quantiles, duration, weights = blanked(
-        (offsets, quantiles, duration, weights), has_nan(duration), size
+        (offsets, quantiles, batch.observed.duration, weights), empty, size
     )
     space = Space(own(grid), bounds)
     return Sample(x, quantiles, duration, weights, pad(groups, size, 0), space), design
@@ -266,9 +265,8 @@ def _check_variation(x: np.ndarray, design: Design) -> None:
     x -= x.mean(1, keepdims=True)
     gram = x @ x.T
     lengths = np.sqrt(gram.diagonal())
-    if (
-        np.linalg.det(gram / lengths / lengths[:, None]) > 1e-4
-    ):  # Too far from collinear to look closer.
+    # Most designs are too far from collinear to need a closer look.
+    if np.linalg.det(gram / lengths / lengths[:, None]) > 1e-4:
         return
     triangle = np.linalg.qr(x.T, "r")
     triangle /= np.linalg.norm(triangle, axis=0)

@@ -186,12 +186,11 @@ def squared_distances(points: Float[Array, "d n"], query: Float[Array, " d"]) ->
     # More coordinates at once would evict each other from the cache.
     total, whole = jnp.zeros(points.shape[1]), len(query) // 8 * 8
     total = add(total, (points[whole:], query[whole:]))[0]
+    if not whole:
+        return total
     groups = points[:whole].reshape(-1, 8, len(total)), query[:whole].reshape(-1, 8)
-    return (
-        jax.lax.scan(jax.checkpoint(add, prevent_cse=False), total, groups, unroll=whole <= 32)[0]
-        if whole
-        else total
-    )  # pyright: ignore[reportPrivateImportUsage]
+    step = jax.checkpoint(add, prevent_cse=False)  # pyright: ignore[reportPrivateImportUsage]
+    return jax.lax.scan(step, total, groups, unroll=whole <= 32)[0]
 
 
 @compiled

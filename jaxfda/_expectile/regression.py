@@ -21,7 +21,7 @@ from .._numerics.checks import (
     as_scalar,
     as_share,
     as_weights,
-    missing,
+    flagged,
     one_each,
     warn,
     without_infinity,
@@ -222,12 +222,13 @@ def _rows(
         if isinstance(groups, str)
         else in_curve_order(groups, labels, "groups")
     )
-    with eagerly((values, y)):
-        empty = has_nan(values) | has_nan(y)
-    usable = _warn_of_missing(np.union1d(missing(y), missing(values)), labels)
+    no_curve, no_response = has_nan(values), has_nan(y)
+    usable = _warn_of_missing(np.union1d(flagged(no_curve), flagged(no_response)), labels)
     if is_concrete(weights):
         usable &= weights > 0
     size = padded_length(values, 0)
+    with eagerly((values, y)):
+        empty = no_curve | no_response
     rows = blanked((values, own(y), weights), empty, size)
     return *rows, pad(group_codes(groups, count), size, 0), int(usable.sum())
 

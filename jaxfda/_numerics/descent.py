@@ -1,16 +1,15 @@
 """The one optax loop, and the step control that the default optimisers share."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import optax
 from jaxtyping import Array, Bool, Float, Int, PyTree
 
-from .arrays import epsilon
+from .arrays import Tree, epsilon
 
-Tree = TypeVar("Tree")
 # A loss, its gradient, and extras for the optimiser.
 Evaluation = tuple[Array, PyTree, dict[str, Any]]
 
