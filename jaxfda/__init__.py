@@ -26,12 +26,15 @@ from ._expectile.metrics import DerivativeMetric, L2Metric, PCAMetric
 from ._expectile.regression import expectile_regression, quantile_regression
 from ._expectile.trend import SpatialTrend, spatial_trend
 from ._inference.bands import Band, bootstrap_band
+from ._inference.checkpoint import read_checkpoint
 from ._inference.conformal import conformal_band, conformal_radius
 from ._inference.monte_carlo import monte_carlo
 from ._inference.significance import FrechetTest, frechet_test
 from ._numerics.checks import JaxfdaWarning
 from ._numerics.monotone import project_monotone
 from ._numerics.tuning import Tuned, tune
+
+__version__ = "0.2.0"
 
 __all__ = [
     "Backtest",
@@ -76,6 +79,7 @@ __all__ = [
     "pool",
     "project_monotone",
     "quantile_regression",
+    "read_checkpoint",
     "regression_forecaster",
     "select_bandwidth",
     "simulate",

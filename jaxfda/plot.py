@@ -281,7 +281,7 @@ def _lines(batch: Curves) -> list[tuple[np.ndarray, np.ndarray]]:
     """Each curve's times and values, with a NaN at every gap."""
     rows = zip(
         *np.broadcast_arrays(
-            batch.times, batch.values, batch.sampling.present, batch.sampling.starts
+            batch.times, batch.values, batch.sampling.present, batch.sampling.breaks(True)
         ),
         strict=True,
     )

@@ -13,7 +13,8 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from ._curves.curves import Curves
-from ._exceedance.exceedance import LEVELS, Exceedance, midpoints, tabulate
+from ._exceedance.exceedance import Exceedance, tabulate
+from ._exceedance.laws import graded_levels
 from ._exceedance.transform import exceedance
 from ._inference.monte_carlo import as_key
 from ._numerics.arrays import to_jax
@@ -106,7 +107,8 @@ class SimulatedRegression(eqx.Module):
                 cost=_POPULATION * _FINE_POINTS,
                 design=self.design,
                 setting=self.setting,
-            )
+            ),
+            graded_levels(),
         )
 
 
@@ -130,7 +132,9 @@ class SimulatedSpatial(eqx.Module):
     def expectile(self, level: Any) -> Float[Array, "n *m"]:
         """The true conditional expectile of each response."""
         standard = _normal_expectile(to_jax(as_share(level, "level")))
-        return (self.mean + standard[..., None] * self.deviation).T
+        return jnp.vectorize(lambda z: self.mean + z * self.deviation, signature="()->(n)")(
+            standard
+        ).T
 
 
 def curves(key: Array, n: int, points: int, noise: Any, *, setting: int = 1) -> SimulatedCurves:
@@ -322,7 +326,7 @@ def _mean_quantiles(x: Array, *, design: str, setting: int) -> Array:
     latent = _latent(
         jnp.asarray(_population(1 + len(_EIGENVALUES[setting]))), x, _FINE_POINTS, design, setting
     )
-    return tabulate(exceedance(_on_unit_grid(latent)), midpoints(LEVELS)).mean(0)
+    return tabulate(exceedance(_on_unit_grid(latent)), graded_levels()).mean(0)
 
 
 @compiled

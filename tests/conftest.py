@@ -10,6 +10,8 @@ import pytest
 
 # Compilation dominates the suite, so workers must not each claim a whole GPU.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+# Users may forbid silent broadcasting, so the library must do none.
+jax.config.update("jax_numpy_rank_promotion", "raise")
 hypothesis.settings.register_profile(
     "quick", max_examples=40, deadline=None, derandomize=True, database=None
 )

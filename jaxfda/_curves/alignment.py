@@ -5,13 +5,15 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from .._numerics.arrays import epsilon, is_concrete, numpy_for, view
+from .._numerics.checks import flagged
 from .._numerics.chunks import map_rows
 from .._numerics.linear import ratio
 from .._numerics.ordering import at, bisect, positions
-from .._numerics.padding import pad, padded_length, trim
+from .._numerics.padding import has_nan, pad, padded_length, trim
 from .._numerics.precise import Precise
 from .._numerics.staging import everywhere, shortcut, staged
 from .batch import equally_spaced
+from .curves import Curves
 from .sampling import Sampling
 
 # A curve that covers less of the grid than this would be mostly invented.
@@ -42,6 +44,27 @@ def joint_grid(sampling: Sampling, count: int) -> Precise:
     return equally_spaced(whole, count).times.map(lambda part: view(part)[0])
 
 
+def align_new(curves: Curves, grid: Precise) -> Float[Array, "n G"]:
+    """`align` to the training curves' grid, refusing curves that it would cut short."""
+    values, sampling = align(curves.values, curves.sampling, grid), curves.sampling
+    xp = numpy_for((sampling, grid))
+    ends, grid = equally_spaced(sampling, 2).times.map(xp.asarray), grid.map(xp.asarray)
+    span = grid[-1] - grid[0]
+    overrun = xp.maximum(grid[0] - ends[:, 0], ends[:, 1] - grid[-1])
+    spacing = xp.maximum(xp.asarray(sampling.interval), span / (grid.shape[0] - 1))
+    longer = overrun > xp.maximum(0.75 * spacing, 0.01 * span)
+    if is_concrete(longer) and not longer.any():
+        return values
+    cut = longer & ~has_nan(values)  # A curve that misses most of the grid is NaN already.
+    if len(culprits := flagged(cut)):
+        raise ValueError(
+            f"The times of {curves.labels.name(culprits)} run past those of the training curves, "
+            f"{grid.value[0]:.10g} to {grid.value[-1]:.10g}. Keep the readings that you mean, and "
+            "give them times in that range."
+        )
+    return values if is_concrete(cut) else jnp.where(cut[:, None], jnp.nan, values)
+
+
 @staged
 def align(values: Array, sampling: Sampling, grid: Precise) -> Float[Array, "n G"]:
     """Values at the grid's times, held level past a curve's ends. A curve that misses most of it is
@@ -62,7 +85,7 @@ def align(values: Array, sampling: Sampling, grid: Precise) -> Float[Array, "n G
     if sampling.times.shape[1:] != grid.shape:
         return interpolated()
     # A regular grid that was rebuilt from its ends differs from the original by rounding.
-    apart = abs(sampling.times.map(view) - grid.map(view))
+    apart = abs(sampling.times.map(view) - grid.map(view)[None])
     same = everywhere(apart <= 2 * epsilon() * view(sampling.span)[:, None]) & everywhere(
         sampling.present
     )
@@ -83,6 +106,8 @@ def _interpolate(row: tuple[Array, Sampling], grid: Precise) -> Array:
     low, high = (at(jnp.nan_to_num(values), order[index]) for index in (left, right))
     span = grid[-1] - grid[0]
     covered = jnp.minimum(times[count - 1] - grid[0], span) - jnp.maximum(times[0] - grid[0], 0)
+    # Lines are drawn across gaps, but that time was not observed.
+    covered -= sampling.span - sampling.lead.sum()
     usable = (
         (count > 0)
         & (covered >= LEAST_COVERED * span)

@@ -6,20 +6,22 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, Int, PyTree
+from jaxtyping import Array, Bool, Float, Int, PyTree
 
 from .._numerics.arrays import AnyArray, eagerly, is_concrete, numpy_for, own, to_jax, view
 from .._numerics.checks import as_count, as_positive, one_or_each
-from .._numerics.chunks import BLOCK, in_blocks, map_chunks, map_rows
+from .._numerics.chunks import map_chunks, map_rows, redo_where
 from .._numerics.kernels import as_kernel
+from .._numerics.linear import extent, nearest_zero, snapped
 from .._numerics.monotone import Bounds, clip
-from .._numerics.ordering import positions, shifted
+from .._numerics.ordering import at, shifted
 from .._numerics.padding import pad, padded_length, trim, worth_padding
 from .._numerics.precise import Precise
 from .._numerics.reductions import masked_sum, tally
-from .._numerics.staging import everywhere, settled, shortcut, staged
+from .._numerics.staging import settled, shortcut, staged
 from .curves import Curves
 from .local_polynomial import Method, fit, too_narrow
+from .pairing import in_curve_order
 from .sampling import Sampling, first_row, rows_agree
 from .times import as_duration
 from .windows import Windows, locate, well_filled
@@ -61,12 +63,24 @@ class _Rows(NamedTuple):
     grid: Grid | None
 
 
+class _Found(NamedTuple):
+    values: Float[Array, "n N"]
+    origin: Float[Array, "n 1"]
+    fitted: Float[Array, "n G"]
+    """Less the origin."""
+    wanted: Bool[Array, "#n G"]
+    sound: Bool[Array, "n 1"]
+    nearest: Int[Array, " G"] | None
+    """The reading nearest to each time of a grid."""
+
+
 def as_method(kernel: str, degree: int, leave_out: int | None = None) -> Method:
     leave_out = None if leave_out is None else as_count(leave_out, "leave_out")
     return Method(as_kernel(kernel), as_count(degree, "degree", 0, 3), leave_out)
 
 
 def as_bandwidth(bandwidth: Any, curves: Curves) -> Float[Array, "*n"]:
+    bandwidth = in_curve_order(bandwidth, curves.labels, "bandwidth")
     array = as_positive(as_duration(bandwidth, "bandwidth", curves.time_unit), "bandwidth")
     one_or_each(array, len(curves), "bandwidth")
     return to_jax(array)
@@ -111,10 +125,11 @@ def smooth_batch(
         fitted = jnp.where(usage.hopeless(), jnp.nan, fitted)
     if grid is not None:
         rows = grid.times.map(lambda part: pad(part, stretch.shape[1], np.nan, axis=1)), stretch
-        *readings, span = map_rows(_sample_grid, rows, cost=length, internal=True)
+        *readings, span = map_rows(_sample_grid, (*rows, grid.spacing), cost=length, internal=True)
         readings = (trim(x, length, axis=1) for x in readings)
-        sampling = Sampling(grid.times, *readings, grid.spacing, span, sampling.margins)
-    return fitted, sampling, usage
+        clock = grid.spacing, grid.spacing, own(np.zeros(1))
+        sampling = Sampling(grid.times, *readings, *clock, span, sampling.margins)
+    return fitted, sampling.smoothed(), usage
 
 
 @staged
@@ -233,16 +248,9 @@ def _sharing_kernel(rows: _Rows, bounds: Bounds, *, finish: Callable, method: Me
         result, _, usage = map_rows(_alone, some, bounds, cost=1, finish=finish, method=method)
         return result, usage
 
-    def skip(picked: Array) -> PyTree:
-        return jax.tree.map(lambda x: jnp.zeros((len(picked), *x.shape[1:]), x.dtype), shared)
-
     reach = 0.9 * method.kernel.core * jax.lax.stop_gradient(rows.bandwidth[0])
     filled = well_filled(rows.sampling, reach, method.degree + 1 + (method.leave_out is not None))
-    queue = positions(~jnp.broadcast_to(filled, count))
-    redone = in_blocks(
-        lambda k: jax.lax.cond(everywhere(k[0] == count), skip, redo, k), queue, min(count, BLOCK)
-    )
-    result, usage = jax.tree.map(lambda x, new: x.at[queue].set(new, mode="drop"), shared, redone)
+    result, usage = redo_where(~jnp.broadcast_to(filled, count), redo, shared)
     return result, None, usage
 
 
@@ -266,27 +274,37 @@ def _fit_rows(
 ) -> PyTree:
     held = rows.sampling.present if present is None else present
     wanted = windows.wanted if present is None else present
-    # Measuring from each curve's minimum removes any offset, and keeps a flat baseline exact.
-    floor = jnp.where(held, jax.lax.stop_gradient(rows.values), jnp.inf).min(1, keepdims=True)
-    sound = jnp.isfinite(floor) & (rows.bandwidth > 0)
-    heights = jnp.where(held & sound, rows.values - floor, 0)
+    low, high = (end[:, None] for end in extent(rows.values, jnp.atleast_2d(held), 1))
+    origin = nearest_zero(low, high)
+    sound = jnp.isfinite(low) & (rows.bandwidth > 0)
+    heights = jnp.where(jnp.atleast_2d(held) & sound, rows.values - origin, 0)
     bandwidth = jnp.where(rows.bandwidth > 0, rows.bandwidth, 1)
     fitted = fit(heights, rows.sampling, windows, bandwidth, method, present)
-    served = wanted & ~too_narrow(windows, rows.bandwidth, method.kernel)
+    wanted = jnp.atleast_2d(wanted)
+    served = wanted & ~too_narrow(windows, rows.bandwidth, method.kernel)[None]
     counts = (jnp.where(sound[:, 0], tally(x).astype(jnp.int32), 0) for x in (wanted, served))
-    return finish(settled(fitted), heights, floor, settled((wanted, sound)), bounds), Usage(*counts)
+    nearest = None if rows.grid is None else windows.nearest
+    found = _Found(rows.values, origin, *settled((fitted, wanted, sound)), nearest)
+    return finish(found, bounds), Usage(*counts)
 
 
-def _smooth(
-    fitted: Array, heights: Array, floor: Array, masks: tuple[Array, Array], bounds: Bounds
-) -> Array:
-    return jnp.where(masks[0] & masks[1], clip(fitted + floor, bounds), jnp.nan)
+def _smooth(found: _Found, bounds: Bounds) -> Array:
+    values = found.values
+    # A reading that differs from both of its neighbours is on no plateau.
+    alone = (jnp.abs(values - shifted(values, 1, np.nan)) > 0) & (
+        jnp.abs(values - shifted(values, -1, np.nan)) > 0
+    )
+    plateau = jnp.where(alone, jnp.nan, values)
+    plateau = plateau if found.nearest is None else at(plateau, found.nearest)
+    smoothed = snapped(found.fitted + found.origin, plateau, jnp.abs(found.fitted))
+    return jnp.where(found.wanted & found.sound, clip(smoothed, bounds), jnp.nan)
 
 
-def _squared_error(
-    fitted: Array, heights: Array, floor: Array, masks: tuple[Array, Array], bounds: Bounds
-) -> Array:
-    return masked_sum(masks[0] & masks[1], (fitted - heights) ** 2)
+def _squared_error(found: _Found, bounds: Bounds) -> Array:
+    counted = found.wanted & found.sound
+    return masked_sum(
+        counted, jnp.where(counted, found.fitted - (found.values - found.origin), 0) ** 2
+    )
 
 
 def _stretches(windows: Windows) -> AnyArray:
@@ -294,11 +312,12 @@ def _stretches(windows: Windows) -> AnyArray:
     return windows.stretch * windows.wanted
 
 
-def _sample_grid(row: tuple[Precise, Array]) -> tuple[Array, ...]:
+def _sample_grid(row: tuple[Precise, Array, Array]) -> tuple[Array, ...]:
     """A fit on a grid inherits its gaps from the readings, whatever the grid's own spacing."""
-    times, stretch = row
+    times, stretch, spacing = row
     present = stretch > 0
     starts = present & (stretch != shifted(stretch, 1, 0))
     lead = jnp.where(present & ~starts, times - times.map(lambda part: shifted(part, 1, 0)), 0)
     span = times[len(present) - 1 - jnp.argmax(present[::-1])] - times[jnp.argmax(present)]
-    return present, starts, lead, span
+    held = jnp.where(starts, jnp.nan_to_num(spacing), lead)
+    return present, starts, lead, held, jnp.zeros(len(lead), jnp.int8), span

@@ -9,8 +9,9 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from .._numerics.arrays import AnyArray, is_concrete, numpy_for, take_rows, to_jax
-from .._numerics.checks import as_numbers, flagged
-from .._numerics.labels import Labels
+from .._numerics.checks import as_numbers, as_utc_array, flagged
+from .._numerics.labels import Labels, as_keys
+from .pairing import in_curve_order, is_xarray, labels_of, select, with_rows_of
 from .readings import from_arrays, pack
 from .sampling import Sampling
 from .tables import long_frame, read_long_table
@@ -23,12 +24,14 @@ class Curves(eqx.Module):
     Build them with `from_grid`, `from_lists` or `from_frame`, which all follow these rules:
 
     - NaN is an absent reading, and infinity is an error.
-    - Times may be unsorted or repeated. A repeat adds no duration: the curve jumps there.
-    - Datetimes and ISO 8601 text become days since 1970 in UTC, or the `time_unit` given: weeks,
-      days, hours, minutes or seconds.
-    - A stretch between readings longer than `max_gap` is unobserved, and counts neither above
-      nor below any level. The default is 20 times the largest of the curve's median spacing and
-      the medians of the five spacings on either side. `max_gap=inf` bridges every gap.
+    - Times may be unsorted or repeated. A repeat adds no duration: a line jumps there, and steps
+      share the interval.
+    - Datetimes, unambiguous date text and integers such as 19010101 become days since 1970 in
+      UTC, or the `time_unit` given: weeks, days, hours, minutes or seconds.
+    - Unobserved time counts neither above nor below any level. On a regular clock a step stands
+      for one interval, a line crosses up to 3 missing readings, and a smooth up to 19. Among random
+      times all cross up to 20 times the local spacing. A `max_gap` replaces these rules, and
+      `max_gap=inf` bridges everything.
 
     Index with a slice, mask or array of positions to select curves.
 
@@ -59,18 +62,25 @@ class Curves(eqx.Module):
         Args:
             values: `(n, N)`, or `(N,)` for one curve.
             times: `(N,)` for all curves or `(n, N)`; by default 0, 1, 2, …
-            ids: A unique label for each curve; by default 0, 1, 2, …
-            max_gap: The longest stretch to draw across: a number or `timedelta`, or one for each
-                curve.
+            ids: A unique label for each curve; by default the index of `values` if it has one, and
+                otherwise 0, 1, 2, …
+            max_gap: The longest stretch to draw across, even as steps: a number or `timedelta`, or
+                one for each curve.
             time_unit: The unit for datetimes and timedeltas.
 
         Examples:
             >>> fda.Curves.from_grid([[1, 2, 3], [4, float("nan"), 6]], [0.0, 0.5, 1.0])
             Curves(2 curves of up to 3 readings, times 0 to 1)
         """
+        if is_xarray(values) and is_xarray(times) and set(times.dims) <= set(values.dims):
+            values = values.transpose(..., *times.dims)
         array = as_numbers(values, "values")
         if array.ndim not in (1, 2) or array.size == 0:
             raise ValueError(f"`values` must have shape (n, N) or (N,), not {array.shape}.")
+        labels = labels_of(values, len(array), ids) if array.ndim == 2 else Labels.of(ids, 1)
+        if getattr(times, "ndim", 1) == array.ndim:
+            # The rows of a table of times, or the entries of a series, may have their own order.
+            times = with_rows_of(times, labels_of(values, len(array)), "times")
         array = array if array.ndim == 2 else array[None]
         count, length = array.shape
         clock, unit = as_times(
@@ -81,7 +91,7 @@ class Curves(eqx.Module):
                 f"`times` must have shape {(length,)} or {array.shape} to match `values`, not "
                 f"{clock.shape}. Each row of `values` is one curve."
             )
-        labels = Labels.of(ids, count)
+        max_gap = in_curve_order(max_gap, labels, "max_gap")
         readings = from_arrays(array, clock.reshape(-1, length), max_gap, unit, labels)
         return Curves(*readings, labels, clock.ndim == 1, unit)
 
@@ -106,10 +116,11 @@ class Curves(eqx.Module):
                 "`values` and `times` must each hold one sequence for every curve, "
                 f"but hold {len(values)} and {len(times)}."
             )
-        labels, unit = Labels.of(ids, len(values)), as_unit(time_unit)
+        labels, unit = labels_of(values, len(values), ids), as_unit(time_unit)
+        times = with_rows_of(times, labels_of(values, len(values)), "times")
+        max_gap = in_curve_order(max_gap, labels, "max_gap")
         rows = [as_numbers(row, "values") for row in values]
-        read = [as_times(row, "times", unit) for row in times]
-        clocks = [clock for clock, _ in read]
+        clocks = [as_utc_array(row, "times") for row in times]
         if len(
             odd := flagged(
                 np.array(
@@ -121,14 +132,10 @@ class Curves(eqx.Module):
                 f"`values` and `times` must be sequences of equal length for {labels.name(odd)}; "
                 f"the first has shapes {rows[odd[0]].shape} and {clocks[odd[0]].shape}."
             )
-        units = {found for clock, found in read if len(clock)} or {unit}
-        if len(units) > 1:
-            raise TypeError(
-                "`times` mixes datetimes with plain numbers. Use one kind for all curves."
-            )
-        unit = units.pop()
+        # All curves' times are read together, so that they cannot be read in different ways.
+        joined, unit = as_times(_joined(clocks), "times", unit)
         lengths = np.array([len(row) for row in rows])
-        packed = [pack(_joined(x), lengths) for x in (rows, clocks)]
+        packed = [pack(x, lengths) for x in (_joined(rows), joined)]
         return Curves(
             *from_arrays(packed[0], packed[1], max_gap, unit, labels), labels, False, unit
         )
@@ -165,6 +172,7 @@ class Curves(eqx.Module):
             (['a', 'b'], [[60.0, 65.0], [70.0, 80.0]])
         """
         values, times, labels, unit = read_long_table(frame, id, time, value, as_unit(time_unit))
+        max_gap = in_curve_order(max_gap, labels, "max_gap")
         return Curves(
             *from_arrays(values, times, max_gap, unit, labels, (value, time)), labels, False, unit
         )
@@ -194,7 +202,7 @@ class Curves(eqx.Module):
 
         Absent readings stay absent. A curve that gains a NaN has only NaN results.
         """
-        array = as_numbers(values, "values")
+        array = as_numbers(with_rows_of(values, self.labels, "values"), "values")
         if array.shape != self.values.shape:
             raise ValueError(f"`values` must have shape {self.values.shape}, not {array.shape}.")
         array = jnp.where(self.sampling.present & jnp.isfinite(array), to_jax(array), jnp.nan)
@@ -204,7 +212,7 @@ class Curves(eqx.Module):
         return len(self.labels)
 
     def __getitem__(self, index: Any) -> "Curves":
-        rows, labels = self.labels.select(index)
+        rows, labels = select(self.labels, index)
         values, sampling = take_rows((self.values, self.sampling), rows, len(self))
         each = self.bandwidth is not None and self.bandwidth.ndim > 0
         bandwidth = take_rows(self.bandwidth, rows, len(self)) if each else self.bandwidth
@@ -230,4 +238,9 @@ def as_curves(curves: Any, name: str = "curves") -> Curves:
 
 def _joined(rows: list[AnyArray]) -> AnyArray:
     filled = [row for row in rows if len(row)] or rows
+    kinds = {row.dtype.kind for row in filled}
+    if kinds & set("mM") and kinds & set("iuf"):
+        raise TypeError("`times` mixes datetimes with plain numbers. Use one kind for all curves.")
+    if len(kinds) > 1 and kinds & set("OUT"):
+        filled = [np.array(as_keys(row), object) for row in filled]
     return numpy_for(filled).concatenate(filled)

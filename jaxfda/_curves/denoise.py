@@ -10,7 +10,7 @@ from jaxtyping import Array, Bool, Float, Int
 from .._numerics.arrays import adopt, is_concrete, namespace, view
 from .._numerics.checks import flagged, warn
 from .._numerics.chunks import map_rows
-from .._numerics.linear import contract, inverse, ratio, root, weighted_mean
+from .._numerics.linear import contract, inverse, nearest_zero, ratio, root, weighted_mean
 from .._numerics.ordering import at, median, positions, running_count
 from .._numerics.padding import padded_length, trim
 from .._numerics.precise import Precise
@@ -63,7 +63,9 @@ def denoise(curves: Curves) -> Curves:
             f"The result is NaN for {curves.labels.name(empty)}: a curve needs readings at 2 "
             "distinct times."
         )
-    return Curves(values, curves.sampling, curves.labels, curves.on_grid, curves.time_unit)
+    return Curves(
+        values, curves.sampling.smoothed(), curves.labels, curves.on_grid, curves.time_unit
+    )
 
 
 class _Places(NamedTuple):
@@ -74,7 +76,7 @@ class _Places(NamedTuple):
 
     def read(self, values: Float[Array, "... G"]) -> Float[Array, "... N"]:
         low = at(values, self.cell)
-        return low + self.progress * (at(values, self.cell + 1) - low)
+        return low + jnp.broadcast_to(self.progress, low.shape) * (at(values, self.cell + 1) - low)
 
 
 class _Pooled(NamedTuple):
@@ -117,7 +119,7 @@ def _denoise(values: Array, sampling: Sampling, grid: Precise) -> Array:
 def _pool_twice(values: Array, sampling: Sampling, grid: Precise) -> _Pooled:
     poolable = ~jnp.isnan(align(values, sampling, grid)).any(1, keepdims=True)
     counted = poolable & sampling.present
-    origin = jax.lax.stop_gradient(jnp.nanmin(values))
+    origin = nearest_zero(jnp.nanmin(values), jnp.nanmax(values))
     values -= origin
 
     def pool(probe: Array, _: None) -> tuple[Array, tuple[Array, ...]]:
@@ -132,7 +134,7 @@ def _pool_twice(values: Array, sampling: Sampling, grid: Precise) -> _Pooled:
         )
 
     _, (probes, pooled, inflation) = jax.lax.scan(pool, jnp.zeros_like(values), length=2)
-    readings = values + _NUDGE * probes
+    readings = values[None] + _NUDGE * probes
     residuals = jnp.where(poolable, readings - pooled, jnp.nan)
     return _Pooled(readings, pooled, residuals, counted, probes[1], inflation[0], origin)
 
@@ -240,7 +242,7 @@ def _predict(
 ) -> tuple[Array, Array]:
     values, present, places = row
     mean, components = places.read(factors.mean), places.read(factors.components)
-    weighted = components * jnp.where(present, ratio(1, places.read(variance)), 0)
+    weighted = components * jnp.where(present, ratio(1, places.read(variance)), 0)[None]
     gram = contract("kn,jn->kj", weighted, components)
     gram += jnp.diag(1 + 1e-6 * jnp.diagonal(gram))
     scores = contract("kj,j->k", inverse(gram), contract("kn,n->k", weighted, values - mean))

@@ -80,12 +80,12 @@ def estimate(
     )
     coefficients *= ratio(1, deviation)[None]
     mean = weighted_mean(coefficients, weights)
-    centred = (coefficients - mean) * weights[:, None]
+    centred = (coefficients - mean[None]) * weights[:, None]
 
     # Scores come from the frequencies that carry signal, and each component from all of them.
     freedom = jnp.maximum(count - 1, 1)
     kept = _kept(jnp.sum(centred**2, 0) / freedom, freedom)
-    filtered = centred * root(kept)
+    filtered = centred * root(kept)[None]
     scores = contract(
         "nm,mk->nk", filtered, principal_axes(filtered, min(_MOST_COMPONENTS, *centred.shape))
     )
@@ -93,7 +93,9 @@ def estimate(
     # The largest that noise alone would give, from the edge of the Marchenko–Pastur law.
     edge = (root(freedom * kept.max()) + root(kept.sum())) ** 2
     real = jnp.clip(4 * (ratio(squares, edge) - 1), 0, 1)
-    loadings = contract("nk,nm->km", scores * ratio(1, root(squares)), centred) * real[:, None]
+    loadings = (
+        contract("nk,nm->km", scores * ratio(1, root(squares))[None], centred) * real[:, None]
+    )
     rank = jnp.maximum(jnp.sum(real**2), 1)
     loadings *= (
         _kept(jnp.sum(loadings**2, 0) / rank, rank)[None]
@@ -102,7 +104,7 @@ def estimate(
     mean *= _kept(count * mean**2, 1)
     return Factors(
         *jax.tree.map(
-            lambda x: contract("...m,gm->...g", x * deviation, basis),
+            lambda x: contract("...m,gm->...g", x, basis * deviation[None]),
             (mean, loadings / jnp.sqrt(freedom)),
         )
     )

@@ -109,7 +109,7 @@ def _fit(
         """Kernel weights and scaled times, `(tiles, block, tile)`."""
         # A block that would run off the end is moved back, and must not count its overlap again.
         start = (first + step * block)[:, None]
-        index = jnp.minimum(start, length - block) + jnp.arange(block, dtype=jnp.int32)
+        index = jnp.minimum(start, length - block) + jnp.arange(block, dtype=jnp.int32)[None]
         times = sampling.times.map(lambda part: blocks(part, step))
         # A reading that does not count is moved out of every window's reach.
         fresh = blocks(sampling.present, step) & (index >= start)

@@ -10,7 +10,6 @@ from jaxtyping import Array, Float
 from .._numerics.arrays import (
     AnyArray,
     adopt,
-    epsilon,
     extremes,
     float_type,
     is_concrete,
@@ -21,7 +20,7 @@ from .._numerics.arrays import (
 from .._numerics.checks import check_size, flagged, one_or_each, require, warn
 from .._numerics.chunks import spread_rows
 from .._numerics.labels import Labels
-from .._numerics.precise import Precise
+from .._numerics.precise import Precise, check_resolved
 from .._numerics.staging import compiled, everywhere
 from .sampling import Sampling, describe, first_row, rows_agree, too_coarse
 from .times import as_duration
@@ -110,14 +109,7 @@ def _checked(raw: AnyArray, labels: Labels, name: str) -> tuple[Array, np.ndarra
             f"`{name}` is infinite in {float_type()} for "
             f"{labels.name(flagged(np.isinf(known).any(1)))}. Mark a missing reading with NaN."
         )
-    size = max(abs(float(low)), abs(float(high)))
-    if raw.dtype.itemsize > known.dtype.itemsize and high - low < 500 * epsilon() * size:
-        spread = np.nanmax(raw) - np.nanmin(raw)
-        if spread > 1e-12 * size:
-            warn(
-                f"`{name}` varies by only {spread:.3g} around {size:.6g}, which float32 cannot "
-                "resolve. Subtract the offset, or enable `jax_enable_x64`."
-            )
+    check_resolved(raw, name, labels.name)
     return values, present
 
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Float, PyTree
+from jaxtyping import Array, Bool, Float, Int, PyTree
 
 from .._numerics.arrays import AnyArray, float_type, is_concrete, numpy_for, own, view
 from .._numerics.chunks import map_rows
@@ -13,15 +13,20 @@ from .._numerics.ordering import at, latest, median, positions, running_count, s
 from .._numerics.padding import pad, padded_length, trim
 from .._numerics.precise import Precise
 from .._numerics.staging import everywhere, settled, shortcut, staged
+from .clock import MOST_BRIDGED, Clock, read_clock
 
 _GAP_IN_SPACINGS = 20
 _ROUNDING = 1 + 1e-5  # A spacing of exactly `max_gap` is no gap, however it was rounded.
+# The kinds of hole before a reading. Steps cross neither, and lines only a short one.
+SHORT_HOLE, LONG_HOLE = 1, 2
 
 
 class Sampling(NamedTuple):
     """Each field has a row for each curve, or one row that all share.
 
-    Times are in order, with NaN padding last. A *stretch* is a run of readings with no gap in it.
+    Times are in order, with NaN padding last. A *gap* is so long that not even a smooth crosses it,
+    and a *stretch* is a run of readings with no gap in it. A *hole* is a shorter run of readings
+    missing from a regular clock.
     """
 
     times: Precise
@@ -29,9 +34,16 @@ class Sampling(NamedTuple):
     starts: Bool[Array, "#n N"]
     """Whether a reading is the first of its stretch."""
     lead: Float[Array, "#n N"]
-    """The observed time since the reading before: zero at a start, a repeat or an absence."""
+    """The time since the reading before: zero at a start, a repeat or an absence."""
+    held: Float[Array, "#n N"]
+    """The part of the time since the reading before that the two stand for as steps, half each."""
+    hole: Int[Array, "#n N"]
+    """The kind of hole before a reading, or 0."""
     spacing: Float[Array, " #n"]
     """The median time between distinct readings."""
+    interval: Float[Array, " #n"]
+    """The clock's tick if there is one, and otherwise `spacing`."""
+    jitter: Float[Array, " #n"]
     span: Float[Array, " #n"]
     """The time from the first reading to the last."""
     margins: Float[Array, "#n 2"]
@@ -39,11 +51,12 @@ class Sampling(NamedTuple):
 
     def padded(self, length: int) -> "Sampling":
         """With absent readings appended."""
-        present, starts, lead = (
-            pad(x, length, 0, axis=1) for x in (self.present, self.starts, self.lead)
-        )
         times = self.times.map(lambda part: pad(part, length, np.nan, axis=1))
-        return Sampling(times, present, starts, lead, self.spacing, self.span, self.margins)
+        return Sampling(
+            times,
+            *(pad(x, length, 0, axis=1) if x.ndim == 2 else x for x in self[1:-1]),
+            self.margins,
+        )
 
     def without_holes(self) -> "Sampling":
         """The first row's times, as one stretch with every reading present."""
@@ -51,13 +64,20 @@ class Sampling(NamedTuple):
         present = ~jnp.isnan(times.parts[0])
         lead = jnp.nan_to_num(times - times.map(lambda part: shifted(part, 1, jnp.nan)))
         starts = present & (jnp.arange(present.shape[1]) == 0)[None]
-        return Sampling(
-            times, present, starts, lead, self.spacing[:1], lead.sum(1), self.margins[:1]
-        )
+        return first_row(self)._replace(present=present, starts=starts, lead=lead, span=lead.sum(1))
+
+    def smoothed(self) -> "Sampling":
+        """A smooth is an estimate within holes too, so lines may cross them all."""
+        hole = view(self.hole)
+        return self._replace(hole=own(hole - (hole == LONG_HOLE)))
+
+    def breaks(self, linear: bool) -> Bool[Array, "... N"]:
+        """Whether unobserved time comes before a reading, for lines or for steps."""
+        return view(self.starts) | (view(self.hole) >= (LONG_HOLE if linear else SHORT_HOLE))
 
     def distinct(self) -> Bool[Array, "... N"]:
         """Whether a reading is the first at its time."""
-        return self.starts | (self.lead > 0)
+        return view(self.starts) | (view(self.lead) > 0)
 
 
 def first_row(tree: PyTree) -> PyTree:
@@ -100,7 +120,14 @@ def _evenly_spaced(times: Precise, max_gap: AnyArray) -> Sampling | None:
     ):
         return None
     margins = np.repeat(limit[:, None] / 2, 2, 1)
-    return Sampling(times, *map(own, (lead >= 0, lead == 0, lead, spacing, span, margins)))
+    readings = (
+        lead >= 0,
+        lead == 0,
+        lead,
+        np.where(lead == 0, spacing, lead),
+        np.zeros(lead.shape, np.int8),
+    )
+    return Sampling(times, *map(own, (*readings, spacing, spacing, 0 * spacing, span, margins)))
 
 
 @staged
@@ -121,56 +148,66 @@ def _describe(times: Precise, present: Array, max_gap: Array | None) -> tuple[Ar
     else:
         count = max(len(leaf) for leaf in jax.tree.leaves(rows))
         found = shortcut(rows_agree(rows), lambda: each(first_row(rows)), lambda: each(rows), count)
-    return *(trim(x, length, axis=1) for x in found[:3]), *found[3:]
+    return *(trim(x, length, axis=1) for x in found[:5]), *found[5:]
 
 
 def _find_gaps(row: tuple[Precise, Array, Array | None]) -> tuple[Array, ...]:
+    """One curve's `Sampling`, less its times."""
     times, present, max_gap = row
     last = latest(present)
     # The first reading is its own predecessor.
     previous = settled(shifted(last, 1, last[0]))
     elapsed = settled(jnp.where(present, times - times.map(lambda part: at(part, previous)), 0))
     moved = elapsed > 0
-    spacing = median(elapsed, moved)
+    spacing, rank = median(elapsed, moved), running_count(moved)
+    index = jnp.arange(len(moved))
+    spacings = settled(jnp.where(index < rank[-1], at(elapsed, positions(moved)), jnp.inf))
+    clock = read_clock(spacings, spacing)
     if max_gap is None:
-        rank = running_count(moved)
-        local = _medians_of_five(
-            jnp.where(jnp.arange(len(moved)) < rank[-1], at(elapsed, positions(moved)), jnp.inf)
-        )
-        limit = _GAP_IN_SPACINGS * jnp.maximum(
-            spacing, jnp.maximum(at(local, rank - 1), at(local, rank + 5))
-        )
-        ends = _GAP_IN_SPACINGS * jnp.maximum(spacing, at(local, jnp.stack([5, rank[-1]])))
+        interval = jnp.where(clock.regular, clock.tick, spacing)
+        limits, held, hole = settled(_default_rules(spacings, spacing, clock))
+        ends = at(limits, jnp.stack([0, rank[-1] - 1]))
+        limit, held, hole = (at(x, rank - 1) for x in (limits, held, hole))
     else:
-        limit, ends = max_gap, jnp.stack([max_gap, max_gap])
+        interval, limit, ends = spacing, max_gap, jnp.stack([max_gap, max_gap])
+        held = jnp.where(elapsed > limit * _ROUNDING, spacing, elapsed)
+        hole = jnp.zeros(len(index), jnp.int8)
         present &= max_gap > 0
-    starts = present & ((elapsed > limit * _ROUNDING) | (jnp.arange(len(last)) == last[0]))
+    first = present & (index == last[0])
+    starts = first | (present & (elapsed > limit * _ROUNDING))
+    moved &= present
+    lead, hole = jnp.where(moved & ~starts, elapsed, 0), jnp.where(moved, hole, 0)
+    held = jnp.where(first, jnp.nan_to_num(interval), jnp.where(moved, held, 0))
     span = times[last[-1]] - times[last[0]]
-    return present, starts, jnp.where(starts | ~present, 0, elapsed), spacing, span, ends / 2
+    return present, starts, lead, held, hole, spacing, interval, clock.jitter, span, ends / 2
 
 
-def _medians_of_five(spacings: Float[Array, " N"]) -> Float[Array, " N+6"]:
-    """Entry k is the median of the finite spacings among the five before the k-th, or 0 if none
-    are.
+def _default_rules(spacings: Array, median: Array, clock: Clock) -> tuple[Array, Array, Array]:
+    """For each spacing: the longest that would be no gap, how much steps hold, and its hole."""
+    local = jnp.where(clock.dense, clock.rates, _local_medians(spacings, median))
+    limits = _GAP_IN_SPACINGS * jnp.maximum(median, local)
+    ticks = spacings / clock.rates
+    # A spacing that only jitter keeps from being a tick counts as one, so steps count exactly.
+    on_clock = jnp.where(ticks >= 0.9 - 3 * clock.wobble, clock.rates, spacings)
+    at_random = jnp.where(spacings > limits * _ROUNDING, median, spacings)
+    hole = jnp.where(clock.regular & (ticks >= 1.5), SHORT_HOLE, 0)
+    hole = jnp.where(clock.dense & (ticks >= MOST_BRIDGED + 1.5), LONG_HOLE, hole)
+    return limits, jnp.where(clock.regular, on_clock, at_random), hole.astype(jnp.int8)
+
+
+def _local_medians(spacings: Float[Array, " N"], median: Array) -> Float[Array, " N"]:
+    """The greater of the medians of the five spacings on either side of each.
+
+    Past an end the overall median stands in, so that one lone reading cannot set the rate.
     """
-    padded = settled(jnp.pad(settled(spacings), 5, constant_values=jnp.inf))
-    window = [padded[shift : shift + len(spacings) + 6] for shift in range(5)]
-    count = sum((x < jnp.inf).astype(jnp.int32) for x in window)
-    for a, b in [
-        (0, 1),
-        (3, 4),
-        (2, 4),
-        (2, 3),
-        (0, 3),
-        (0, 2),
-        (1, 4),
-        (1, 3),
-        (1, 2),
-    ]:  # A sorting network.
-        window[a], window[b] = jnp.minimum(window[a], window[b]), jnp.maximum(window[a], window[b])
-    low, middle, high = window[:3]
-    by_count = [jnp.zeros_like(low), low, (low + middle) / 2, middle, (middle + high) / 2, high]
-    return settled(jax.lax.select_n(count, *by_count))
+    padded = jnp.pad(spacings, 5, constant_values=jnp.inf)
+    padded = settled(jnp.where(padded < jnp.inf, padded, median))
+    a, b, c, d, e = (padded[shift : shift + len(spacings) + 6] for shift in range(5))
+    # Neither the least nor the greatest of four can be the median of five.
+    low = jnp.maximum(jnp.minimum(a, b), jnp.minimum(c, d))
+    high = jnp.minimum(jnp.maximum(a, b), jnp.maximum(c, d))
+    medians = settled(jnp.clip(e, jnp.minimum(low, high), jnp.maximum(low, high)))
+    return jnp.maximum(medians[:-6], medians[6:])
 
 
 def too_coarse(times: AnyArray, sampling: Sampling) -> Bool[AnyArray, " #n"]:

@@ -73,7 +73,11 @@ def smooth(
 def _as_grid(grid: Any, curves: Curves) -> tuple[Grid, bool]:
     """The times to fit, and whether all curves are known to share them."""
     counted = isinstance(grid, numbers.Number) and not isinstance(grid, np.timedelta64)
-    times = None if counted else as_times(grid, "grid", curves.time_unit)[0]
+    times = (
+        None
+        if counted
+        else as_times(grid, "grid", curves.time_unit, digits=curves.time_unit is not None)[0]
+    )
     length = as_count(grid, "grid", 2) if times is None else times.size
     check_size((len(curves), length), "The smoothed curves", "Use a coarser `grid`.")
     if times is None:

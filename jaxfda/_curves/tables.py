@@ -1,5 +1,6 @@
 """Read and write long pandas and Polars tables."""
 
+import collections
 import unicodedata
 from collections.abc import Sequence
 from typing import Any
@@ -7,8 +8,8 @@ from typing import Any
 import narwhals as nw
 import numpy as np
 
-from .._numerics.checks import as_numbers, blanks_as_missing, flagged, is_table, listing, warn
-from .._numerics.labels import Labels, factorise
+from .._numerics.checks import as_numbers, flagged, is_table, listing, tidy, tidy_entries, warn
+from .._numerics.labels import Labels, as_keys, as_labels, factorise
 from .readings import pack
 from .times import as_times
 
@@ -19,32 +20,47 @@ def as_table(frame: Any, name: str, index_names: Sequence[str] = ()) -> nw.DataF
         raise TypeError(
             f"`{name}` must be a pandas or Polars dataframe, not {type(frame).__name__}."
         )
-    if repeated := [x for x in dict.fromkeys(frame.columns) if list(frame.columns).count(x) > 1]:
+    # Stray spaces in a header are no part of a name.
+    names = [tidy(x) if isinstance(x, str) else x for x in frame.columns]
+    if repeated := [x for x, count in collections.Counter(names).items() if count > 1]:
         raise ValueError(f"`{name}` has {listing(repeated, 'column')} twice. Rename or drop one.")
     if nw.dependencies.is_pandas_dataframe(frame):
         levels = [x for x in frame.index.names if x in index_names and x not in frame.columns]
         frame = frame.reset_index(levels) if levels else frame
-    return nw.from_native(frame, eager_only=True)
+    table = nw.from_native(frame, eager_only=True)
+    spellings = {
+        x: key for x in table.columns for key in index_names if _same_name(x, key) and x != key
+    }
+    return table.rename(spellings) if spellings else table
+
+
+def _same_name(first: Any, second: Any) -> bool:
+    return tidy(str(first)) == tidy(str(second))
 
 
 def column(table: nw.DataFrame, name: str) -> np.ndarray:
     """A column as a NumPy array: numbers, UTC datetimes, or objects with blank text as None."""
-    found = (
-        [name] if name in table.columns else [x for x in table.columns if str(x).strip() == name]
-    )
+    found = [x for x in table.columns if _same_name(x, name)]
     if len(found) != 1:
         raise ValueError(f"The table has no column {name!r}. Its columns are {table.columns}.")
     series = table.get_column(found[0])
     if isinstance(series.dtype, nw.Datetime) and series.dtype.time_zone:
         series = series.dt.convert_time_zone("UTC").dt.replace_time_zone(None)
+    if series.dtype.is_integer() and series.null_count():
+        whole = series.fill_null(0).to_numpy()
+        if np.abs(whole).max() >= 2**53:  # As floats, which NaN needs, they would be rounded.
+            return np.where(series.is_null().to_numpy(), np.array(None), whole.astype(object))
     array = series.to_numpy()
-    if array.dtype.kind not in "OUT":
-        return array
-    import pandas as pd
+    return tidy_entries(array) if array.dtype.kind in "OUT" else array
 
-    # Text is mostly repeats, so each distinct entry is tidied once. Missing ones have code −1.
-    codes, distinct = pd.factorize(array)
-    return np.append(blanks_as_missing(distinct).to_numpy(), None)[codes]  # pyright: ignore
+
+def declared_order(series: Any) -> list[Any]:
+    """The categories of a pandas categorical or a Polars enum, in their order; otherwise none."""
+    categories = getattr(getattr(series, "dtype", None), "categories", None)
+    # A Polars categorical has no order of its own, only a function by this name.
+    if not hasattr(categories, "to_numpy"):
+        return []
+    return as_keys(as_labels(categories, "categories"))
 
 
 def is_blank(array: np.ndarray) -> np.ndarray:
@@ -63,7 +79,7 @@ def read_ids(keys: list[np.ndarray], columns: tuple[str, ...]) -> tuple[np.ndarr
         return coded[0]
     joint = np.ravel_multi_index([codes for codes, _ in coded], [len(ids) for _, ids in coded])
     _, first, codes = np.unique(joint, return_index=True, return_inverse=True)
-    ids = zip(*(ids[codes[first]].tolist() for codes, ids in coded), strict=True)
+    ids = zip(*(as_keys(ids[codes[first]]) for codes, ids in coded), strict=True)
     return codes, np.fromiter(ids, object, len(first))
 
 
@@ -80,8 +96,12 @@ def warn_of_lookalikes(labels: Any, name: str) -> None:
 
 def _whole_if_possible(ids: np.ndarray) -> np.ndarray:
     """A blank row turns a column of integer ids into floats; turn them back."""
-    if ids.dtype.kind == "f" and (np.abs(ids) < 2**53).all() and (ids == np.round(ids)).all():
+    if ids.dtype.kind == "f" and (np.spacing(np.abs(ids)) <= 1).all() and not (ids % 1).any():
         return ids.astype(np.int64)
+    if ids.dtype == object and type(ids[0]) is int and set(map(type, ids)) == {int}:
+        return np.array(
+            ids.tolist(), np.uint64 if ids.min() >= 0 and 2**63 <= ids.max() < 2**64 else None
+        )
     return ids
 
 
@@ -119,7 +139,7 @@ def read_long_table(
         # Readings at one time go in order of value, so that the order of rows cannot matter.
         order = np.lexsort((values, times))
     values, times = (np.take_along_axis(x, order, 1) for x in (values, times))
-    return values, times, Labels(ids, columns), unit
+    return values, times, Labels(ids, "table", columns), unit
 
 
 def long_frame(
@@ -129,19 +149,22 @@ def long_frame(
     if backend not in ("pandas", "polars"):
         raise ValueError(f"`backend` must be 'pandas' or 'polars', not {backend!r}.")
     names = labels.columns or ("id",)
-    keys = list(zip(*labels.ids, strict=True)) if len(names) > 1 else [labels.ids]
+    keys = labels.parts if len(names) > 1 else [labels.ids]
     if clash := [name for name in names if name in columns]:
         raise ValueError(
             f"The id {listing(clash, 'column')} would clash with a column of results. Rename it."
         )
-    ids = {name: np.array(list(key))[rows] for name, key in zip(names, keys, strict=True)}
+    ids = {name: _plain(key)[rows] for name, key in zip(names, keys, strict=True)}
     return nw.from_dict(ids | columns, backend=backend).to_native()
+
+
+def _plain(ids: np.ndarray) -> np.ndarray:
+    """Text as NumPy's own, since Polars would keep it as objects."""
+    return ids.astype(str) if isinstance(ids[0], str) else ids
 
 
 def id_column(labels: Labels, name: str) -> np.ndarray:
     """One of the columns that the ids were read from."""
     if name not in labels.columns:
         raise ValueError(f"{name!r} is not among the curves' id columns, {list(labels.columns)}.")
-    if len(labels.columns) == 1:
-        return labels.ids
-    return np.array([key[labels.columns.index(name)] for key in labels.ids])
+    return labels.ids if len(labels.columns) == 1 else labels.parts[labels.columns.index(name)]

@@ -18,8 +18,10 @@ class Windows(NamedTuple):
 
     wanted: Bool[Array, " G"]
     """Whether the target is in observed time, on a curve with enough readings."""
+    nearest: Int[Array, " G"]
+    """The nearest usable reading."""
     centre: Precise
-    """The time of the nearest usable reading."""
+    """Its time."""
     offset: Float[Array, " G"]
     """The target's time, less the centre's."""
     needed: Float[Array, " G"]
@@ -92,7 +94,7 @@ def locate(
     wanted = observed & (needed < jnp.inf)
     centre = time(nearest)
     offset, needed, widened = (jnp.where(wanted, x, 0) for x in (where - centre, needed, widened))
-    return Windows(wanted, centre, offset, needed, widened, skipped, stretch)
+    return Windows(wanted, at(first_at, nearest), centre, offset, needed, widened, skipped, stretch)
 
 
 def well_filled(sampling: Sampling, reach: Array, least: int) -> Bool[Array, " n"]:
@@ -107,5 +109,5 @@ def well_filled(sampling: Sampling, reach: Array, least: int) -> Bool[Array, " n
     )
     before = jnp.pad(running_count(sampling.distinct()), ((0, 0), (1, 0)))
     enough = settled(jnp.maximum(least, (high - low) // 16))
-    short = settled(at(before, high) - at(before, low)) < enough
+    short = settled(at(before, high) - at(before, low)) < enough[None]
     return tally(sampling.present & short) == 0

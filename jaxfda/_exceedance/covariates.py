@@ -8,12 +8,13 @@ import narwhals as nw
 import numpy as np
 from jaxtyping import Array, Float
 
-from .._curves.pairing import in_curve_order, is_indexed_by_id, pair_rows
-from .._curves.tables import as_table, column, id_column
+from .._curves.pairing import companion, covariate_columns, groups_of, in_curve_order, pair_rows
+from .._curves.tables import as_table, declared_order
 from .._curves.times import as_times
 from .._numerics.arrays import AnyArray, is_concrete, own
 from .._numerics.checks import as_array, as_finite, is_table, listing
 from .._numerics.labels import Labels
+from .._numerics.linear import nearest_zero
 from .._numerics.precise import Precise
 from .._numerics.records import Record
 from .formulas import Coding
@@ -32,14 +33,16 @@ class _Columns:
 
 
 class Design(Record):
-    """Reads covariates as a fit's own were read, measured from the first of those."""
+    """Reads covariates as a fit's own were read, measured from a typical one of those."""
 
     origin: Precise
     columns: _Columns = eqx.field(static=True)
 
     def read(self, x: Any) -> Float[Array, "k p"]:
         count, coding = self.columns.count, self.columns.coding
-        x = _framed(x, ()) if coding else x
+        if coding and nw.dependencies.is_pandas_series(x) and set(coding.sources) <= set(x.index):
+            x = x.to_frame().T.infer_objects()  # One row of a table.
+        x = _framed(x, Labels.of(None, 1)) if coding else x
         if coding and is_table(x):
             return self._offsets(coding.encode(as_table(x, "x", coding.sources)))
         if coding and not coding.is_plain:
@@ -73,7 +76,7 @@ class Design(Record):
     def _offsets(self, array: AnyArray) -> Array:
         if is_concrete((array, self.origin)):
             return own(np.asarray(array) - self.origin.value)
-        return Precise.of(array) - self.origin
+        return Precise.of(array) - self.origin[None]
 
 
 class Covariates(NamedTuple):
@@ -90,17 +93,17 @@ def read_covariates(
 
     `usable` says which curves enter the fit, and so which categories it has seen.
     """
-    x = _framed(x, labels.columns)
+    x, labels = _framed(x, labels), _for_pairing(x, labels)
     if formula is not None and not is_table(x):
         raise TypeError("`formula` needs `x` to be a dataframe, whose columns it names.")
     coding = None
     if is_table(x):
         table = as_table(x, "x", labels.columns)
-        reserved = {*labels.columns, *(name for name in (weights, groups) if isinstance(name, str))}
-        rows = pair_rows(table, labels)
-        coding, array = Coding.learn(table, rows, usable, formula, reserved)
+        reserved = [name for name in (weights, groups) if isinstance(name, str)]
+        offered = covariate_columns(table, labels, reserved)
+        coding, array = Coding.learn(table, pair_rows(x, labels), usable, formula, offered)
     else:
-        array = _as_covariates(x)
+        array = _as_covariates(in_curve_order(x, labels, "x"))
         array = array[:, None] if array.ndim == 1 else array
         if array.ndim != 2 or len(array) != len(labels) or array.size == 0:
             raise ValueError(
@@ -108,51 +111,44 @@ def read_covariates(
                 f"{array.shape}."
             )
 
-    design = Design(Precise.of(array[0]), _Columns(array.shape[1], coding))
-    return Covariates(
-        design,
-        design._offsets(array),
-        *(companion(value, x, labels) for value in (weights, groups)),
-    )
-
-
-def companion(value: Any, x: Any, labels: Labels) -> Any:
-    """Weights or groups in the curves' order, given as an array, a column, or a column's name."""
-    if isinstance(value, str) and (value in labels.columns or not is_table(x)):
-        return id_column(labels, value)
-    if is_indexed_by_id(value, labels.columns):
-        return in_curve_order(value, labels, "weights or groups")
-    if is_table(x) and (
-        isinstance(value, str) or (nw.dependencies.is_into_series(value) and len(value) == len(x))
-    ):
-        # A column of the table goes where the table's rows go.
-        table = as_table(x, "x", labels.columns)
-        return (column(table, value) if isinstance(value, str) else np.asarray(value))[
-            pair_rows(table, labels)
-        ]
-    return value
+    design = Design(Precise.of(_typical(array, usable)), _Columns(array.shape[1], coding))
+    weights, groups = companion(weights, x, labels, "weights"), groups_of(groups, x, labels)
+    return Covariates(design, design._offsets(array), weights, groups)
 
 
 def paired(x: Any, labels: Labels) -> Any:
     """`x` with its rows in the curves' order."""
-    x = _framed(x, labels.columns)
+    x, labels = _framed(x, labels), _for_pairing(x, labels)
     if not is_table(x):
-        return x
-    table = as_table(x, "x", labels.columns)
-    return table[pair_rows(table, labels)].to_native()
+        return in_curve_order(x, labels, "x")
+    return as_table(x, "x", labels.columns)[pair_rows(x, labels)].to_native()
 
 
-def _framed(x: Any, id_columns: tuple[str, ...]) -> Any:
+def _typical(x: Float[AnyArray, "n p"], usable: np.ndarray) -> Float[AnyArray, " p"]:
+    """An origin that no wild row can move. Traced values have no spare digits to save."""
+    if not is_concrete(x):
+        return nearest_zero(x.min(0), x.max(0))
+    rows = np.asarray(x) if usable.all() else np.asarray(x)[usable]
+    return np.partition(rows, len(rows) // 2, 0)[len(rows) // 2]
+
+
+def _framed(x: Any, labels: Labels) -> Any:
     """A lone column as a table, if it holds categories or is indexed by the curves' ids."""
     if not isinstance(x, np.ndarray) and nw.dependencies.is_into_series(x):
-        if (
-            is_indexed_by_id(x, id_columns)
-            or not nw.from_native(x, series_only=True).dtype.is_numeric()
-        ):
+        indexed = nw.dependencies.is_pandas_series(x) and set(x.index.names) & set(labels.columns)
+        if indexed or not nw.from_native(x, series_only=True).dtype.is_numeric():
             return x.to_frame(x.name or "x")
+    elif declared_order(x):
+        return _as_columns(x, ("x",)).to_native().astype(x.dtype)
     elif not is_table(x) and (array := as_array(x, "x")).dtype.kind in "OUT" and array.ndim <= 1:
         return _as_columns(array, ("x",)).to_native()
     return x
+
+
+def _for_pairing(x: Any, labels: Labels) -> Labels:
+    """Only a table must name the ids of curves from a table. A lone column may go by position."""
+    lenient = labels.origin == "table" and not is_table(x)
+    return dataclasses.replace(labels, origin="given") if lenient else labels
 
 
 def _as_columns(x: Any, names: tuple[str, ...]) -> nw.DataFrame:

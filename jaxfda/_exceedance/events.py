@@ -10,6 +10,7 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from .._curves.curves import Curves, as_curves
+from .._curves.pairing import matching_order
 from .._curves.sampling import Sampling
 from .._curves.times import as_duration
 from .._numerics.arrays import eagerly, namespace, to_jax
@@ -23,7 +24,7 @@ from .._numerics.sorting import sort
 from .exceedance import as_thresholds
 from .laws import Piecewise
 from .segments import share_above
-from .transform import exceedance, step_halves
+from .transform import exceedance, step_halves, unless_crowded
 
 
 class Spells(NamedTuple):
@@ -50,7 +51,8 @@ def spells(curves: Curves, u: Any, *, interpolation: str = "linear", min_length:
         curves: Raw or smoothed curves.
         u: One threshold or several.
         interpolation: As in `exceedance`.
-        min_length: Count only spells at least this long: a number or a `timedelta`.
+        min_length: Count only spells at least this long: a number or a `timedelta`. A
+            shortfall that the clock's jitter explains, up to 2%, is forgiven.
 
     Examples:
         >>> days = fda.Curves.from_grid([90, 91, 92, 80, 90])
@@ -84,8 +86,8 @@ def joint_exceedance(
 ) -> Float[Array, "n *m"]:
     """The share of time that several curves are all at or above their levels.
 
-    Curves pair by position, and may have their own reading times. Only time at which all of them
-    are observed counts.
+    Curves pair by id, or by position if they have none, and may have their own reading times. Only
+    time at which all of them are observed counts.
 
     Args:
         curves: One batch of n curves for each variable.
@@ -108,11 +110,13 @@ def joint_exceedance(
         raise ValueError(
             "Every batch in `curves` must hold as many curves, in the same unit of time."
         )
-    if any(
-        batch.labels.columns and first.labels.columns and batch.labels != first.labels
-        for batch in others
-    ):
-        raise ValueError("Every batch in `curves` must have the same ids. Select those they share.")
+    orders = [matching_order(first.labels, x.labels, "The batches in `curves`") for x in others]
+    curves = [
+        first,
+        *(x if order is None else x[order] for x, order in zip(others, orders, strict=True)),
+    ]
+    if len({x.labels.keys for x in curves if x.labels.origin == "table"}) > 1:
+        raise ValueError("The batches in `curves` must have the same ids, but share none.")
     levels = [as_finite(u, "thresholds") for u in thresholds]
     with eagerly(levels):
         xp = namespace(*levels)
@@ -153,19 +157,26 @@ def _padded_row(curves: Curves, interpolation: str) -> _Row:
     batch = exceedance(curves, interpolation=interpolation)
     law = batch.law.padded()
     assert isinstance(law, Piecewise)
-    return _Row(law, batch.observed.duration, curves.sampling.padded(law.width))
+    observed = batch.observed
+    if not law.linear:
+        observed = unless_crowded(curves, observed, "their order is unknown")
+    return _Row(law, observed.duration, curves.sampling.padded(law.width))
 
 
 def _spells(row: _Row, thresholds: Array, least: Array) -> Spells:
     segments = jax.tree.map(jnp.nan_to_num, row.law.segments())
 
+    breaks = row.sampling.breaks(row.law.linear)
+    # A spell that only the clock's jitter keeps short of the least length still counts.
+    shortest = least * (1 - 1e-5) - jnp.minimum(2 * row.sampling.jitter, 0.02 * least)
+
     def measure(u: Array) -> Spells:
         above = segments.end >= u
-        begins = above & (row.sampling.starts | ~shifted(above, 1, True))
+        begins = above & (breaks | ~shifted(above, 1, True))
         lengths = jax.ops.segment_sum(
             segments.weights * share_above(segments, u), running_count(begins) - 1, len(above)
         )
-        lengths = jnp.where(lengths >= least * (1 - 1e-5), lengths, 0)
+        lengths = jnp.where(lengths >= shortest, lengths, 0)
         number = jnp.sum(lengths > 0, dtype=lengths.dtype)
         found = Spells(number, lengths.max(), ratio(lengths.sum(), number, jnp.nan))
         return jax.tree.map(
@@ -191,7 +202,12 @@ def _pieces(row: _Row) -> _Pieces:
     if row.law.linear:
         begin = times[shifted(latest(row.sampling.present), 1, 0)]
     else:
-        begin = times + -step_halves(row.sampling)[0]
+        # Readings at one moment follow each other through its time.
+        index = jnp.arange(len(segments.weights))
+        repeats = row.sampling.present & ~row.sampling.distinct()
+        earlier = running_count(repeats)
+        earlier -= at(earlier, jax.lax.cummax(jnp.where(row.sampling.distinct(), index, 0)))
+        begin = times + (earlier * segments.weights - step_halves(row.sampling)[0])
     order = positions(segments.weights > 0)
     pieces = _Pieces(begin.map(jnp.nan_to_num), segments.weights, segments.start, segments.end)
     return jax.tree.map(lambda x: at(pad(x, len(x) + 1, 0), order), pieces)
@@ -246,7 +262,7 @@ def _joint(rows: list[_Row], thresholds: Array, temperature: Array | None) -> Ar
         if temperature is None:
             inside = _all_above(a, b)
         else:
-            inside = _all_softly_above(a / temperature[..., None], b / temperature[..., None])
+            inside = _all_softly_above(*(x / temperature.reshape(-1, 1) for x in (a, b)))
         return jnp.where(
             jnp.isnan(levels).any(), jnp.nan, ratio(jnp.sum(length * inside), length.sum(), jnp.nan)
         )
@@ -272,10 +288,14 @@ def _all_softly_above(
     crossing.
     """
     marks = jnp.array([-16.0, -7.0, -2.5, 0.0, 2.5, 7.0, 16.0])[:, None, None]
-    cuts = jnp.clip(jnp.nan_to_num((marks - a) / (b - a)), 0, 1).reshape(-1, a.shape[1]).T
-    edges = jnp.pad(sort(cuts), ((0, 0), (1, 1)), constant_values=((0, 0), (0, 1)))
-    nodes, weights = np.polynomial.legendre.leggauss(5)
+    cuts = (
+        jnp.clip(jnp.nan_to_num((marks - a[None]) / (b - a)[None]), 0, 1).reshape(-1, a.shape[1]).T
+    )
+    edges = jnp.pad(
+        sort(jax.lax.stop_gradient(cuts)), ((0, 0), (1, 1)), constant_values=((0, 0), (0, 1))
+    )
+    nodes, weights = (x[None, None] for x in np.polynomial.legendre.leggauss(5))
     widths = jnp.diff(edges)[..., None]
     where = edges[:, :-1, None] + widths * (nodes + 1) / 2
-    product = jax.nn.sigmoid(a[..., None, None] + (b - a)[..., None, None] * where).prod(0)
+    product = jax.nn.sigmoid(a[..., None, None] + (b - a)[..., None, None] * where[None]).prod(0)
     return jnp.sum(product * widths * weights / 2, (1, 2))

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
+from .._curves.pairing import along_dimensions, in_curve_order, labels_of, select
 from .._curves.tables import long_frame
 from .._numerics.arrays import (
     AnyArray,
@@ -35,10 +36,11 @@ from .._numerics.checks import (
 )
 from .._numerics.chunks import BLOCK, map_rows
 from .._numerics.labels import Labels
+from .._numerics.precise import check_resolved
 from . import questions
-from .laws import Law, Piecewise, Soft, Table, stored_levels
+from .laws import Law, Piecewise, Soft, Table, graded_levels, midpoints, stored_levels
 
-LEVELS = 200
+_MOST_LEVELS = 10**6  # Float32 could not tell many more apart.
 
 
 class Observed(NamedTuple):
@@ -82,7 +84,9 @@ class Exceedance(eqx.Module):
             if levels is None
             else one_each(_as_levels(levels, "levels"), length, "levels", "quantile")
         )
-        labels = Labels.of(ids, count)
+        labels = labels_of(values if getattr(values, "ndim", 1) > 1 else None, count, ids)
+        check_resolved(array, "values", labels.name)
+        duration = in_curve_order(duration, labels, "duration")
         duration = one_or_each(as_positive(duration, "duration"), count, "duration")
         with eagerly((array, levels, duration)):
             xp = namespace(array, levels, duration)
@@ -108,7 +112,8 @@ class Exceedance(eqx.Module):
 
         Args:
             values: The first axis is the batch and the rest are the domain. NaN masks a cell.
-            weights: Non-negative weights that broadcast against `values`; by default 1.
+            weights: Non-negative weights that broadcast against `values`, by name if both are
+                xarray arrays; by default 1.
             ids: A unique label for each distribution.
 
         Examples:
@@ -117,7 +122,8 @@ class Exceedance(eqx.Module):
             [0.75]
         """
         array = _without_infinite_rows(_as_batch(values))
-        weights = as_numbers(1.0 if weights is None else weights, "weights")
+        weights = along_dimensions(1.0 if weights is None else weights, values, "weights")
+        weights = as_numbers(weights, "weights")
         weights = require(
             weights, lambda w: (w >= 0) & (w < np.inf), "weights", "finite and non-negative"
         )
@@ -127,7 +133,8 @@ class Exceedance(eqx.Module):
                 f"`weights` of shape {weights.shape} do not broadcast against `values` of shape "
                 f"{array.shape}."
             )
-        labels = Labels.of(ids, len(array))
+        labels = labels_of(values if getattr(values, "ndim", 1) > 1 else None, len(array), ids)
+        check_resolved(array.reshape(len(array), -1), "values", labels.name)
         with eagerly((array, weights)):
             xp = namespace(array, weights)
             weights = xp.broadcast_to(weights, array.shape).reshape(len(array), -1)
@@ -219,7 +226,7 @@ class Exceedance(eqx.Module):
         return len(self.labels)
 
     def __getitem__(self, index: Any) -> "Exceedance":
-        rows, labels = self.labels.select(index)
+        rows, labels = select(self.labels, index)
         return Exceedance(*take_rows((self.law, self.observed), rows, len(self)), labels)
 
     def __repr__(self) -> str:
@@ -234,9 +241,7 @@ def _ask(
     with eagerly(arguments):
         flat = [own(namespace(x).broadcast_to(x, shape).reshape(-1)) for x in arguments]
     # Levels add next to nothing to the work of inverting a hard distribution.
-    inverts = question in (questions.tabulate, questions.quantile) and not isinstance(
-        batch.law, Soft
-    )
+    inverts = question is questions.quantile and not isinstance(batch.law, Soft)
     at_once = 2 if inverts else min(len(flat[0]), BLOCK)
     cost = batch.law.width * at_once + len(flat[0])
     rows = batch.law.padded(), batch.observed.duration
@@ -258,29 +263,25 @@ def as_thresholds(value: Any, name: str) -> AnyArray:
     return require(as_numbers(value, name), lambda u: u == u, name, "a number")
 
 
-def midpoints(count: int) -> np.ndarray:
-    return (np.arange(count) + 0.5) / count
-
-
-def choose_levels(count: int | None, default: int, *batches: Exceedance) -> Float[AnyArray, " m"]:
-    """`count` midpoints if given; else the finest levels that a batch is stored at; else `default`
-    midpoints.
-    """
-    stored = [x for x in (stored_levels(batch.law) for batch in batches) if x is not None]
-    if count is None and stored:
-        return max(stored, key=len)
-    return midpoints(default if count is None else as_count(count, "levels", 1))
+def choose_levels(count: int | None, batch: Exceedance) -> Float[AnyArray, " m"]:
+    """`count` midpoints if given; else the levels that the batch is stored at; else graded ones."""
+    if count is None:
+        stored = stored_levels(batch.law)
+        return graded_levels() if stored is None else stored
+    count = as_count(count, "levels", 1, _MOST_LEVELS)
+    check_size((len(batch), count), "The table of quantiles", "Use fewer `levels`.")
+    return midpoints(count)
 
 
 def tabulate(batch: Exceedance, levels: Float[AnyArray, " m"]) -> Float[AnyArray, "n m"]:
-    """Every curve's quantiles, the quick way. Missing curves hold NaN."""
+    """Every curve's quantiles. Missing curves hold NaN."""
     stored = stored_levels(batch.law)
     known = is_concrete((stored, levels, batch.observed.duration)) and not len(
         missing(batch.observed.duration)
     )
     if isinstance(batch.law, Table) and known and np.array_equal(view(batch.law.levels)[0], levels):
         return batch.law.quantiles
-    return _ask(batch, questions.tabulate, levels, internal=True)
+    return _ask(batch, questions.quantile, levels, internal=True)
 
 
 def _as_batch(values: Any) -> AnyArray:
@@ -311,9 +312,12 @@ def _faults(quantiles: AnyArray) -> tuple[AnyArray, AnyArray, AnyArray]:
             none = np.zeros(len(quantiles), bool)
             return quantiles, none, none
     quantiles = _without_infinite_rows(quantiles)
-    drop = xp.diff(quantiles, axis=1).min(1, initial=0) + 0 * quantiles[:, 0]
-    size = xp.maximum(abs(quantiles[:, 0]), abs(quantiles[:, -1]))
-    return quantiles, drop < -(epsilon() ** 0.6) * size, xp.isnan(drop)
+    # Rounding is judged by the bulk of a row, so that one wild quantile cannot excuse a fall.
+    tail = min(quantiles.shape[1] // 10 + 1, (quantiles.shape[1] - 1) // 2)
+    bulk = xp.maximum(abs(quantiles[:, tail]), abs(quantiles[:, -1 - tail]))
+    rounding = min(epsilon() ** 0.6, 2e-6) * xp.maximum(abs(quantiles[:, 1:]), bulk[:, None])
+    falling = (xp.diff(quantiles, axis=1) < -rounding).any(1)
+    return quantiles, falling, xp.isnan(quantiles).any(1)
 
 
 def _as_levels(value: Any, name: str) -> AnyArray:

@@ -5,6 +5,7 @@ non-decreasing functions. They differ only in their weights, which a `Smoother` 
 """
 
 import abc
+import dataclasses
 from collections.abc import Callable
 from typing import Any, NamedTuple, Self
 
@@ -38,21 +39,13 @@ from .._numerics.checks import (
 )
 from .._numerics.chunks import map_chunks
 from .._numerics.labels import Labels, group_codes
-from .._numerics.linear import ratio, weighted_mean
+from .._numerics.linear import extent, nearest_zero, ratio, snapped, weighted_mean
 from .._numerics.monotone import Bounds, project
-from .._numerics.padding import blanked, has_nan, pad, padded_length
+from .._numerics.padding import as_new_weights, blanked, has_nan, pad, padded_length, trim
 from .._numerics.records import Record
 from .._numerics.staging import compiled, staged
 from .covariates import Design, read_covariates
-from .exceedance import (
-    LEVELS,
-    Exceedance,
-    Observed,
-    as_exceedance,
-    as_thresholds,
-    choose_levels,
-    tabulate,
-)
+from .exceedance import Exceedance, Observed, as_exceedance, as_thresholds, choose_levels, tabulate
 from .laws import Table
 from .wasserstein import squared_distance, warn_of_missing
 
@@ -98,17 +91,48 @@ class Smoother(Record, abc.ABC):
     def cost(self, sample: Sample) -> int:
         """The size of one prediction's intermediate arrays."""
 
+    def cancelled(self, prepared: PyTree) -> Float[Array, " m"] | float:
+        """The size of any term that `apply` adds and may take away again, leaving its rounding."""
+        return 0.0
+
     def visiting_order(self, x: Float[AnyArray, "k p"]) -> Int[AnyArray, " k"] | None:
         """An order in which predictions are quicker, if there is one."""
         return None
 
 
+class Averages(NamedTuple):
+    """Some columns of responses, ready for a smoother to average."""
+
+    low: Float[Array, " m"]
+    high: Float[Array, " m"]
+    prepared: PyTree
+    """Of the responses less `origin`."""
+
+    @staticmethod
+    def of(smoother: Smoother, x: Array, weights: Array, responses: Array) -> "Averages":
+        low, high = extent(responses, weights > 0)
+        return Averages(
+            low, high, smoother.prepare(x, weights, responses - nearest_zero(low, high)[None])
+        )
+
+    @property
+    def origin(self) -> Float[Array, " m"]:
+        return nearest_zero(self.low, self.high)
+
+    def at(self, smoother: Smoother, x: Array, in_sample: bool = False) -> Float[Array, "k m"]:
+        """Where the curves that count all rest at a floor or a ceiling, so does their average."""
+        deviations = smoother.apply(self.prepared, x, in_sample)
+        scale = jnp.abs(deviations) + jnp.reshape(smoother.cancelled(self.prepared), (1, -1))
+        fitted = self.origin[None] + deviations
+        return snapped(snapped(fitted, self.low[None], scale), self.high[None], scale)
+
+
 class FrechetFit(eqx.Module):
-    """A fitted Fréchet regression of exceedances on covariates."""
+    """A fitted Fréchet regression of exceedances on covariates. It holds its training data."""
 
     smoother: Smoother
     sample: Sample
-    prepared: PyTree
+    prepared: Averages
     exceedances: Exceedance
     design: Design
 
@@ -121,7 +145,8 @@ class FrechetFit(eqx.Module):
 
         Args:
             x: New covariates, in the form that the fit was given them.
-            duration: The time that `time_above` divides up; by default the training curves' mean.
+            duration: The time that `time_above` divides up; by default the fitted one, which is the
+                same regression applied to the curves' durations.
         """
         x = self.design.read(x)
         check_size(
@@ -130,12 +155,11 @@ class FrechetFit(eqx.Module):
             "Predict at fewer points at once.",
         )
         shared, cost = (self.prepared, self.sample.space), self.smoother.cost(self.sample)
-        quantiles, valid = _over_points(_predict, (x,), self.smoother, *shared, cost=cost)
+        quantiles, fitted, valid = _over_points(_predict, (x,), self.smoother, *shared, cost=cost)
         _warn_of_unreached(valid)
         law = Table(quantiles, view(self.sample.space.levels)[None])
-        return Exceedance(
-            law, Observed(_in_time(valid, duration, self.sample), valid), Labels.of(None, len(x))
-        )
+        observed = Observed(fitted if duration is None else _in_time(valid, duration), valid)
+        return Exceedance(law, observed, Labels.of(None, len(x)))
 
     def expected_survival(self, x: Any, u: Any) -> Float[Array, "k *m"]:
         """The mean share of time at or above u among curves at each x.
@@ -143,24 +167,23 @@ class FrechetFit(eqx.Module):
         The regression weights are applied to each training curve's own S(u). The result is kept
         within [0, 1], and non-increasing over the thresholds asked for together.
         """
-        x, thresholds = self.design.read(x), as_thresholds(u, "u")
-        check_size(
-            (len(x), *thresholds.shape),
-            "The result",
-            "Ask about fewer points or thresholds at once.",
-        )
-        shares = pad(self.exceedances.survival(thresholds), len(self.sample.x), 0)
-        prepared = _prepare_shares(self.smoother, self.sample.x, self.sample.weights, shares)
-        cost = self.smoother.cost(self.sample) + thresholds.size
-        expected = _over_points(
-            _expect, (x,), self.smoother, prepared, to_jax(thresholds), cost=cost
-        )
-        _warn_of_unreached(expected)
-        return adopt(expected)
+        return self._expected(x, u, in_time=False)
 
     def expected_time_above(self, x: Any, u: Any, *, duration: Any = None) -> Float[Array, "k *m"]:
-        """`expected_survival` times `duration`, by default the training curves' mean duration."""
-        return adopt(_in_time(self.expected_survival(x, u), duration, self.sample))
+        """The mean time at or above u among curves at each x.
+
+        The regression weights are applied to each training curve's own time above u. The result is
+        kept from 0 to the fitted duration, and non-increasing over the thresholds.
+
+        Args:
+            x: New covariates, in the form that the fit was given them.
+            u: One threshold or several.
+            duration: If given, the result is `expected_survival` times this: the time in a record
+                of standard length, however long the curves at x were observed.
+        """
+        if duration is None:
+            return self._expected(x, u, in_time=True)
+        return adopt(_in_time(self.expected_survival(x, u), duration))
 
     @property
     def r_squared(self) -> Float[Array, ""]:
@@ -174,37 +197,51 @@ class FrechetFit(eqx.Module):
 
     @property
     def groups(self) -> Int[Array, " n"]:
-        return self.sample.groups
+        """A code from 0 for each curve's group."""
+        return adopt(trim(self.sample.groups, len(self.exceedances)))
 
     @property
     def weights(self) -> Float[Array, " n"]:
-        return self.sample.weights
+        """Each curve's weight, which is zero for a NaN one."""
+        return adopt(trim(self.sample.weights, len(self.exceedances)))
 
     def reweighted(self, weights: Float[Array, " n"]) -> Self:
         """The same model, with its tuning kept, fitted under other `weights`."""
-        prepared = prepare(self.smoother, self.sample.x, weights, self.sample.quantiles)
-        return eqx.tree_at(
-            lambda fit: (fit.sample.weights, fit.prepared), self, (weights, prepared)
-        )
+        weights = as_new_weights(weights, self.sample.duration, len(self.exceedances))
+        sample = self.sample._replace(weights=weights)
+        return dataclasses.replace(self, sample=sample, prepared=prepare(self.smoother, sample))
 
     def __repr__(self) -> str:
-        covariates = listing(self.design.columns.names, "covariate")
-        return f"{type(self).__name__}({len(self.exceedances):,} curves, {covariates})"
+        size = f"{len(self.exceedances):,} curves"
+        if is_concrete(self.sample.groups) and (
+            count := np.max(np.asarray(self.sample.groups)) + 1
+        ) < len(self.exceedances):
+            size += f" in {count:,} groups"
+        return f"{type(self).__name__}({size}, {listing(self.design.columns.names, 'covariate')})"
 
-
-def _in_time(shares: Array, duration: Any, sample: Sample) -> AnyArray:
-    """Shares of `duration`, or of the training curves' mean duration."""
-    with eagerly((shares, duration, sample)):
-        if duration is None:
-            weights = view(sample.weights)
-            duration = (weights * view(sample.duration)).sum() / weights.sum()
-        else:
-            duration = one_or_each(
-                as_positive(duration, "duration"), len(shares), "duration", "prediction"
-            )
-        return own(
-            view(shares) * namespace(duration).reshape(duration, (-1, *[1] * (shares.ndim - 1)))
+    def _expected(self, x: Any, u: Any, *, in_time: bool) -> Array:
+        x, thresholds, sample = self.design.read(x), as_thresholds(u, "u"), self.sample
+        check_size(
+            (len(x), *thresholds.shape),
+            "The result",
+            "Ask about fewer points or thresholds at once.",
         )
+        ask = self.exceedances.time_above if in_time else self.exceedances.survival
+        above = pad(ask(thresholds), len(sample.x), 0)
+        whole = sample.duration if in_time else np.ones(len(sample.x), above.dtype)
+        prepared = _with_whole(self.smoother, sample.x, sample.weights, above, whole, blank=True)
+        cost = self.smoother.cost(sample) + thresholds.size
+        expected = _over_points(
+            _expect, (x,), self.smoother, prepared, to_jax(thresholds), cost=cost
+        )
+        _warn_of_unreached(expected)
+        return adopt(expected)
+
+
+def _in_time(shares: Array, duration: Any) -> AnyArray:
+    duration = one_or_each(as_positive(duration, "duration"), len(shares), "duration", "prediction")
+    with eagerly((shares, duration)):
+        return own(view(shares) * duration.reshape(-1, *[1] * (shares.ndim - 1)))
 
 
 def gather(
@@ -226,7 +263,7 @@ def gather(
         x, batch.labels, usable, formula, weights, groups
     )
     weights, groups = as_weights(weights, len(batch)), group_codes(groups, len(batch))
-    bounds, grid = as_bounds(lower, upper), choose_levels(levels, LEVELS, batch)
+    bounds, grid = as_bounds(lower, upper), choose_levels(levels, batch)
     if is_concrete((offsets, weights)):
         _check_variation(np.compress(usable & (weights > 0), np.asarray(offsets), 0), design)
     quantiles = tabulate(batch, grid)
@@ -238,9 +275,28 @@ def gather(
     return Sample(x, quantiles, duration, weights, pad(groups, size, 0), space), design
 
 
+def prepare(smoother: Smoother, sample: Sample) -> Averages:
+    """The quantiles, with the durations as one more column."""
+    return _with_whole(
+        smoother, sample.x, sample.weights, sample.quantiles, sample.duration, blank=False
+    )
+
+
 @compiled
-def prepare(smoother: Smoother, x: Array, weights: Array, responses: Array) -> PyTree:
-    return smoother.prepare(x, weights, responses)
+def _with_whole(
+    smoother: Smoother, x: Array, weights: Array, responses: Array, whole: Array, *, blank: bool
+) -> Averages:
+    responses = (jnp.nan_to_num(responses) if blank else responses).reshape(len(x), -1)
+    return Averages.of(smoother, x, weights, jnp.column_stack([responses, whole]))
+
+
+def sort_keys(sample: Sample) -> list[Array]:
+    """Columns that order the curves whatever order they came in, the first deciding first."""
+    return [
+        sample.x[:, 0],
+        sample.quantiles[:, sample.quantiles.shape[1] // 2],
+        sample.quantiles[:, -1],
+    ]
 
 
 def collinearity_tolerance() -> float:
@@ -302,27 +358,26 @@ def _over_points(
 
 
 def _predict(
-    rows: tuple[Array], smoother: Smoother, prepared: PyTree, space: Space
-) -> tuple[Array, Array]:
-    quantiles = space.project(smoother.apply(prepared, *rows))
-    return quantiles, jnp.where(jnp.isnan(quantiles[:, 0]), jnp.nan, 1.0)
+    rows: tuple[Array], smoother: Smoother, prepared: Averages, space: Space
+) -> tuple[Array, Array, Array]:
+    """Quantiles (eqs. 18 and 20), the duration, and 1 or NaN for whether there is a prediction."""
+    fitted = prepared.at(smoother, *rows)
+    quantiles = space.project(fitted[:, :-1])
+    valid = jnp.where(jnp.isnan(quantiles[:, 0]), jnp.nan, 1.0)
+    return quantiles, valid * jnp.maximum(fitted[:, -1], 0), valid
 
 
-@compiled
-def _prepare_shares(smoother: Smoother, x: Array, weights: Array, shares: Array) -> PyTree:
-    return smoother.prepare(x, weights, jnp.nan_to_num(shares).reshape(len(x), -1))
-
-
-def _expect(rows: tuple[Array], smoother: Smoother, prepared: PyTree, thresholds: Array) -> Array:
-    shares = smoother.apply(prepared, *rows)
+def _expect(rows: tuple[Array], smoother: Smoother, prepared: Averages, thresholds: Array) -> Array:
+    fitted = prepared.at(smoother, *rows)
+    above, whole = fitted[:, :-1], jnp.maximum(fitted[:, -1:], 0)
     if thresholds.size > 1:
         descending = jnp.argsort(-thresholds.reshape(-1))
-        rising = project(shares[:, descending], jnp.ones((1, thresholds.size)), None)
-        shares = rising[:, jnp.argsort(descending)]
-    shares = jnp.where(shares < 0, 0, jnp.where(shares > 1, 1, shares)).reshape(
-        len(shares), *thresholds.shape
+        rising = project(above[:, descending], jnp.ones((1, thresholds.size)), None)
+        above = rising[:, jnp.argsort(descending)]
+    above = jnp.where(above < 0, 0, jnp.where(above > whole, whole, above))
+    return jnp.where(
+        jnp.isnan(thresholds)[None], jnp.nan, above.reshape(len(above), *thresholds.shape)
     )
-    return jnp.where(jnp.isnan(thresholds), jnp.nan, shares)
 
 
 @staged
@@ -335,11 +390,11 @@ def _r_squared(smoother: Smoother, prepared: PyTree, sample: Sample) -> Array:
 
 
 def _residuals(
-    rows: tuple[Array, Array, Array], smoother: Smoother, prepared: PyTree, space: Space
+    rows: tuple[Array, Array, Array], smoother: Smoother, prepared: Averages, space: Space
 ) -> Array:
     x, quantiles, weights = rows
     fitted = jnp.where(
-        weights[:, None] > 0, space.project(smoother.apply(prepared, x, True)), quantiles
+        weights[:, None] > 0, space.project(prepared.at(smoother, x, True)[:, :-1]), quantiles
     )
     return weights * squared_distance(fitted, quantiles, space.levels)
 
@@ -347,5 +402,7 @@ def _residuals(
 @compiled
 def _explained(residuals: Array, sample: Sample) -> Array:
     mean = weighted_mean(sample.quantiles, sample.weights)
-    total = jnp.sum(sample.weights * squared_distance(sample.quantiles, mean, sample.space.levels))
+    total = jnp.sum(
+        sample.weights * squared_distance(sample.quantiles, mean[None], sample.space.levels)
+    )
     return 1 - ratio(residuals.sum(), total, jnp.nan)

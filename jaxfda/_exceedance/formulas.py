@@ -8,9 +8,11 @@ from typing import Any
 import narwhals as nw
 import numpy as np
 
-from .._curves.tables import column, is_blank, warn_of_lookalikes
+from .._curves.tables import column, declared_order, is_blank, warn_of_lookalikes
 from .._curves.times import as_times
 from .._numerics.checks import as_numbers, flagged, listing
+from .._numerics.labels import as_keys
+from .expressions import columns_read, with_summaries_fixed
 
 _LIKE_A_NUMBER = re.compile(r"[-+−]?[\d.,' ]*\d[\d.,]*([eE][-+]?\d+)?")
 
@@ -23,6 +25,12 @@ class Coding:
     """For each column used, its categories, or None if it is numeric."""
     recipe: Any
     """None if the columns are used just as they are."""
+    summaries: dict[str, Any] = dataclasses.field(default_factory=dict)
+    """The training values of expressions such as `x.mean()`."""
+    originals: dict[str, str] = dataclasses.field(default_factory=dict)
+    """The user's text for each factor that `recipe` has with summaries in it."""
+    entangled: tuple[str, ...] = ()
+    """Columns whose value in one row depends on other rows, as a rank does."""
 
     @staticmethod
     def learn(
@@ -30,30 +38,31 @@ class Coding:
         rows: np.ndarray,
         usable: np.ndarray,
         formula: str | None,
-        reserved: set[str],
+        offered: list[str],
     ) -> tuple["Coding", np.ndarray]:
-        """The coding, and the numbers for `rows`. Rows that are not `usable` may hold anything."""
-        terms = (
-            None
-            if formula is None
-            else _parse(formula, [x for x in table.columns if x not in reserved])
-        )
-        if terms is None:
-            sources = [name for name in table.columns if name not in reserved]
-        else:
-            sources = _required(terms, table)
+        """The coding, and the numbers for `rows`. Rows that are not `usable` may hold anything.
+
+        `offered` are the columns to use unless the formula names others.
+        """
+        terms = None if formula is None else _parse(formula, offered)
+        sources = offered if terms is None else _required(terms, table)
         if not sources:
             raise ValueError(
                 "`x` has no covariate. The id column does not count unless `formula` names it."
             )
-        rows = np.where(usable, rows, rows[np.argmax(usable)])
-        coding = Coding({name: _categories(table, name, rows) for name in sources}, None)
+        coding = Coding({name: _categories(table, name, rows[usable]) for name in sources}, None)
+        frame = coding._clean(table, rows[usable])
         if terms is not None or any(coding.categories.values()):
-            matrix = _materialise(
-                _lookups(sources) if terms is None else terms, coding._clean(table, rows)
+            terms, *fixed = with_summaries_fixed(
+                _lookups(sources) if terms is None else terms, frame
             )
-            coding = Coding(coding.categories, matrix.model_spec)
-        return coding, coding.encode(table, rows)
+            coding = Coding(
+                coding.categories, _materialise(terms, frame, fixed[0]).model_spec, *fixed
+            )
+        matrix = coding._numbers(frame)
+        if formula is not None:
+            coding = dataclasses.replace(coding, entangled=coding._entangled(frame, matrix))
+        return coding, matrix[np.maximum(np.cumsum(usable) - 1, 0)]
 
     @property
     def sources(self) -> tuple[str, ...]:
@@ -61,7 +70,9 @@ class Coding:
 
     @property
     def names(self) -> tuple[str, ...]:
-        return self.sources if self.recipe is None else tuple(self.recipe.column_names[1:])
+        if self.recipe is None:
+            return self.sources
+        return tuple(map(self._as_written, self.recipe.column_names[1:]))
 
     @property
     def is_plain(self) -> bool:
@@ -72,32 +83,51 @@ class Coding:
         """The numeric columns that come from each of the table's columns, and from each term."""
         if self.recipe is None:
             return {}
-        found = {str(term): indices for term, indices in self.recipe.term_indices.items()}
-        found |= {
-            str(name): indices
-            for name, indices in self.recipe.variable_indices.items()
-            if name in self.sources
-        }
-        return {
-            name: [index - 1 for index in indices]
-            for name, indices in found.items()
-            if 0 not in indices
-        }
+        found: dict[str, list[int]] = {}
+        for term, indices in list(self.recipe.term_indices.items())[1:]:
+            read = set().union(*map(columns_read, term.factors)) & set(map(str, self.sources))
+            for name in {self._as_written(str(term)), *read}:
+                found.setdefault(name, []).extend(index - 1 for index in indices)
+        return found
 
-    def encode(self, table: nw.DataFrame, rows: np.ndarray | None = None) -> np.ndarray:
+    def encode(self, table: nw.DataFrame) -> np.ndarray:
+        """The numbers for new rows."""
+        if self.entangled:
+            raise ValueError(
+                f"`formula` computes {listing(self.entangled)} from all rows together, so it has no "
+                "meaning for new ones. Put it in a column of its own before fitting."
+            )
         if len(self.sources) == 1 and table.columns == ["x"]:  # A lone, unnamed column.
             table = table.rename({"x": self.sources[0]})
-        frame = self._clean(table, np.arange(len(table)) if rows is None else rows)
-        matrix = (
-            frame.to_numpy(float)
-            if self.recipe is None
-            else np.asarray(_materialise(self.recipe, frame), float)[:, 1:]
-        )
+        return self._numbers(self._clean(table, np.arange(len(table))))
+
+    def _as_written(self, name: str) -> str:
+        for text, original in self.originals.items():
+            name = name.replace(text, original)
+        return name
+
+    def _numbers(self, frame: Any) -> np.ndarray:
+        if self.recipe is None:
+            matrix = frame.to_numpy(float)
+        else:
+            matrix = np.asarray(_materialise(self.recipe, frame, self.summaries), float)[:, 1:]
         if len(broken := flagged(~np.isfinite(matrix).all(0))):
             raise ValueError(
                 f"`x` is not finite in {listing([self.names[k] for k in broken], 'column')}."
             )
         return matrix
+
+    def _entangled(self, frame: Any, matrix: np.ndarray) -> tuple[str, ...]:
+        """Found by coding a few rows again, without the others."""
+        some = np.unique([*matrix.argmin(0), *matrix.argmax(0), len(frame) // 2])[::-1]
+        changed = np.zeros(matrix.shape[1], bool)
+        for rows in (some, some[:1], some[-1:]):
+            try:
+                alone = self._numbers(frame.iloc[rows].reset_index(drop=True))
+            except ValueError:
+                return self.names
+            changed |= (np.abs(alone - matrix[rows]) > 1e-6 * np.abs(matrix).max(0)).any(0)
+        return tuple(self.names[k] for k in flagged(changed))
 
     def _clean(self, table: nw.DataFrame, rows: np.ndarray) -> Any:
         import pandas as pd
@@ -118,7 +148,8 @@ class Coding:
                     else as_numbers(values, name)
                 )
                 continue
-            if unseen := [x for x in dict.fromkeys(values.tolist()) if x not in categories]:
+            values = as_keys(values)
+            if unseen := [x for x in dict.fromkeys(values) if x not in categories]:
                 raise ValueError(
                     f"Column {name!r} of `x` has {listing(unseen)}, but the fit has seen only "
                     f"{listing(categories)}."
@@ -132,7 +163,7 @@ def _categories(table: nw.DataFrame, name: str, rows: np.ndarray) -> list[Any] |
     declared = isinstance(table.schema[name], nw.Categorical | nw.Enum)
     if values.dtype != object and not declared:
         return None
-    seen = list(dict.fromkeys(values[~is_blank(values)].tolist()))
+    seen = list(dict.fromkeys(as_keys(values[~is_blank(values)])))
     if not declared and any(_LIKE_A_NUMBER.fullmatch(str(x)) for x in seen):
         try:
             as_numbers(values, name)
@@ -146,7 +177,8 @@ def _categories(table: nw.DataFrame, name: str, rows: np.ndarray) -> list[Any] |
             f"Column {name!r} of `x` is constant, so its effect cannot be estimated. Drop it."
         )
     warn_of_lookalikes(seen, name)
-    return sorted(seen, key=str)
+    order = dict.fromkeys(declared_order(table.get_column(name).to_native()))
+    return [x for x in order if x in seen] or sorted(seen, key=str)
 
 
 def _parse(formula: str, columns: list[str]) -> Any:
@@ -167,20 +199,16 @@ def _parse(formula: str, columns: list[str]) -> Any:
 
 
 def _required(terms: Any, table: nw.DataFrame) -> list[str]:
-    """The columns that a formula mentions. formulaic omits those in stateful transforms."""
+    """The columns that a formula reads."""
     factors = [factor for term in terms for factor in term.factors]
-    words = {
-        x
-        for factor in factors
-        for x in (factor.expr, *re.findall(r"\w+", factor.expr), *factor.expr.split("`")[1::2])
-    }
     if absent := [
         x.expr for x in factors if x.eval_method.value == "lookup" and x.expr not in table.columns
     ]:
         raise ValueError(
             f"`formula` names {listing(absent, 'column')}, but `x` has {table.columns}."
         )
-    return [name for name in table.columns if name in words]
+    read = set().union(*map(columns_read, factors))
+    return [name for name in table.columns if name in read]
 
 
 def _lookups(names: list[str]) -> Any:
@@ -195,14 +223,14 @@ def _lookups(names: list[str]) -> Any:
     return formulaic.SimpleFormula([Term([factor]) for factor in factors])
 
 
-def _materialise(recipe: Any, frame: Any) -> Any:
+def _materialise(recipe: Any, frame: Any, summaries: dict[str, Any]) -> Any:
     import formulaic.errors
 
     try:
         with warnings.catch_warnings(), np.errstate(all="ignore"):
             warnings.simplefilter("error", formulaic.errors.DataMismatchWarning)
             return recipe.get_model_matrix(
-                frame.rename(columns=str), context={}, na_action="ignore", output="numpy"
+                frame.rename(columns=str), context=summaries, na_action="ignore", output="numpy"
             )
     except (formulaic.errors.FormulaicError, formulaic.errors.DataMismatchWarning) as error:
         raise ValueError(f"`formula` cannot be applied to `x`: {error}") from error

@@ -6,9 +6,10 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
+from .._numerics.arrays import adopt
 from .._numerics.linear import contract, ratio, root, weighted_mean
-from .._numerics.reductions import first
-from .._numerics.staging import compiled, settled
+from .._numerics.padding import trim
+from .._numerics.staging import compiled
 from .exceedance import Exceedance
 from .fit import FrechetFit, Sample, Smoother, collinearity_tolerance, gather, prepare
 
@@ -18,7 +19,8 @@ class GlobalFrechetFit(FrechetFit):
 
     def leverage(self) -> Float[Array, " n"]:
         """For each group, how much its own curves decide their fitted values."""
-        return _leverage(self.sample.x, self.weights, self.groups)
+        leverage = _leverage(self.sample.x, self.sample.weights, self.sample.groups)
+        return adopt(trim(leverage, len(self.exceedances)))
 
 
 class _Plane(NamedTuple):
@@ -32,20 +34,21 @@ class _Plane(NamedTuple):
 class _Linear(Smoother):
     def prepare(self, x: Array, weights: Array, responses: Array) -> _Plane:
         centre = weighted_mean(x, weights)
-        basis, transform, independent = orthogonalise(x - centre, weights)
+        basis, transform, independent = orthogonalise(x - centre[None], weights)
         # One pass over the responses gives their mean and their slopes.
-        origin = settled(jax.lax.stop_gradient(responses[first(weights > 0)]))
-        averages = jnp.vstack([weights / weights.sum(), basis.T * root(weights)])
-        shift, projections = jnp.split(contract("pn,nm->pm", averages, responses - origin), [1])
-        mean = origin + shift[0]
+        averages = jnp.vstack([weights / weights.sum(), basis.T * root(weights)[None]])
+        mean, projections = jnp.split(contract("pn,nm->pm", averages, responses), [1])
         # Rounding leaves the basis slightly short of orthogonal to the constant.
-        slopes = contract(
-            "pq,qm->pm", transform, projections - averages[1:].sum(1)[:, None] * shift
-        )
-        return _Plane(centre, jnp.where(independent.all(), mean, jnp.nan), slopes)
+        slopes = contract("pq,qm->pm", transform, projections - averages[1:].sum(1)[:, None] * mean)
+        return _Plane(centre, jnp.where(independent.all(), mean[0], jnp.nan), slopes)
 
     def apply(self, prepared: _Plane, x: Array, in_sample: bool = False) -> Array:
-        return prepared.mean + contract("kp,pm->km", x - prepared.centre, prepared.slopes)
+        return prepared.mean[None] + contract(
+            "kp,pm->km", x - prepared.centre[None], prepared.slopes
+        )
+
+    def cancelled(self, prepared: _Plane) -> Array:
+        return jnp.abs(prepared.mean)
 
     def cost(self, sample: Sample) -> int:
         return len(sample.space.levels)
@@ -63,7 +66,7 @@ def orthogonalise(
     count = len(x)
     unit = ratio(1, jax.lax.stop_gradient(jnp.abs(x).max(0)))
     # The identity rides along, and so records what is done to each column.
-    columns = jnp.concatenate([(x * root(weights)[:, None] * unit).T, jnp.diag(unit)], 1)
+    columns = jnp.concatenate([(x * root(weights)[:, None] * unit[None]).T, jnp.diag(unit)], 1)
 
     def add(basis: Array, item: tuple[Array, Array]) -> tuple[Array, Array]:
         index, column = item
@@ -83,7 +86,7 @@ def orthogonalise(
 
 @compiled
 def _leverage(x: Array, weights: Array, groups: Array) -> Array:
-    basis = orthogonalise(x - weighted_mean(x, weights), weights)[0]
+    basis = orthogonalise(x - weighted_mean(x, weights)[None], weights)[0]
     return jax.ops.segment_sum(weights / weights.sum() + jnp.sum(basis**2, 1), groups, len(x))
 
 
@@ -106,17 +109,17 @@ def global_frechet(
 
     Args:
         x: Covariates: `(n,)`, `(n, p)` or a dataframe, whose text and categorical columns are
-            coded. Arrays pair with curves by position. A dataframe pairs by id if the curves came
-            from `Curves.from_frame`.
+            coded. Rows pair with curves by id where both have ids, and otherwise by position.
         exceedances: The responses. NaN ones are left out, with a warning.
         lower: The least value that a predicted curve may take.
         upper: The greatest.
         weights: A non-negative weight for each curve, or the name of a column of `x`.
         groups: A label for each curve, or the name of a column, where curves are not independent:
             the person behind seven days, say. Tuning, bands, tests and conformal radii respect it.
+            Ids in several parts, such as (person, day), are grouped by the first unasked.
         formula: The right-hand side of a formulaic formula, such as `"age * sex"`.
-        levels: How many quantile levels to store. By default 200, or the levels of
-            `from_quantiles` input.
+        levels: How many quantile levels to store. They are then equally spaced. By default
+            there are 200 such, with 54 more in the tails; or the levels of `from_quantiles` input.
 
     Examples:
         >>> data = fda.datasets.fort_collins()
@@ -125,5 +128,5 @@ def global_frechet(
         [ 7. 50.]
     """
     sample, design = gather(x, exceedances, lower, upper, weights, groups, formula, levels)
-    plane = prepare(_Linear(), sample.x, sample.weights, sample.quantiles)
+    plane = prepare(_Linear(), sample)
     return GlobalFrechetFit(_Linear(), sample, plane, exceedances, design)

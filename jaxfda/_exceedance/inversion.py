@@ -1,235 +1,179 @@
-"""Quantiles of one curve's values: its distribution function, inverted.
+"""Exact quantiles of one curve's values: eq. 14's distribution function, inverted.
 
-Derivatives never pass through the sorting, binning or iteration. They come from the implicit
-equation F(Q(q)) = q.
+The density is constant between sorted knots, and changes at each by the slopes of the two segments
+that meet there. A quantile's derivatives come from the implicit equation F(Q(q)) = q.
 """
 
 import functools
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, Int
 
 from .._numerics.arrays import epsilon
-from .._numerics.chunks import in_blocks, kept
 from .._numerics.linear import ratio
 from .._numerics.ordering import at, bin_sums, count_below, running_sum, shifted
-from .._numerics.reductions import greatest, least
-from .._numerics.sorting import sort
-from .._numerics.staging import everywhere, settled
-from .segments import Segments, soft_share_above
+from .._numerics.reductions import masked_sum, tally
+from .._numerics.sorting import float_bits, sort
+from .._numerics.staging import settled, with_rule_kept
+from .segments import Segments
 
-_BINS = 512
-_HEAVIEST_BIN = 0.1
-_SHORT = 1 / 16
+
+class _Knots(NamedTuple):
+    ordered: Float[Array, " K"]
+    """With the greatest in place of any that the curve spends no time at or next to."""
+    rank: Int[Array, " K"]
+    """Where each knot is among them, or the first of its equals."""
+    unit: Float[Array, ""]
+    """The spread of the bulk of them."""
 
 
 def _flat() -> float:
-    """A segment that spans less than this share of the curve's range is treated as level."""
+    """A segment that spans less than this share of the unit is treated as level."""
     return 32 * epsilon()
 
 
-def _at_knots(per_segment: Array) -> Array:
-    """For each knot, the next segment's value less that of the segment that ends there."""
-    return shifted(per_segment, -1, 0) - per_segment
-
-
-def _in_use(knots: Array, weights: Array, linear: bool) -> tuple[Array, Array, Array]:
-    """Which knots the curve spends time at or next to; and its `extent`, more quickly."""
+def _sorted_knots(knots: Array, weights: Array, linear: bool) -> _Knots:
     used = (weights > 0) | (shifted(weights, -1, 0) > 0) if linear else weights > 0
-    low, high = least(jnp.where(used, knots, jnp.inf)), greatest(jnp.where(used, knots, -jnp.inf))
-    return used, jnp.where(low <= high, low, 0), jnp.where(low <= high, high, 0)
+    ordered = settled(sort(jnp.where(used, knots, jnp.inf)))
+    last = tally(used).astype(jnp.int32) - 1
+    rank = jnp.minimum(count_below(ordered, knots), len(knots) - 1)
+    ordered = settled(
+        jnp.where(ordered < jnp.inf, ordered, jnp.where(last < 0, 0, at(ordered, last)))
+    )
+    fixed = jax.lax.stop_gradient(ordered)
+    tail = jnp.maximum(last // 16, last > 3)
+    # A curve that mostly rests has no bulk, so its gaps' geometric mean stands in. A float's bits
+    # are close to its logarithm.
+    gaps = jnp.diff(fixed, append=fixed[-1:])
+    bits = float_bits(gaps)
+    mean = ratio(masked_sum(gaps > 0, bits.astype(gaps.dtype)), tally(gaps > 0))
+    typical = jax.lax.bitcast_convert_type(mean.astype(bits.dtype), gaps.dtype)
+    unit = jnp.maximum(at(fixed, last - tail) - at(fixed, tail), typical)
+    return _Knots(ordered, rank, jnp.where(unit > 0, unit, 1))
 
 
-@functools.partial(jax.custom_jvp, nondiff_argnums=(3,))
+def _masses(knots: Array, weights: Array, order: _Knots, linear: bool) -> tuple[Array, Array]:
+    """The time at or below each sorted knot's successor but not at it, and the part of that time
+    which lies strictly between the two.
+    """
+    count = len(knots)
+    if not linear:
+        (atoms,) = bin_sums(order.rank, [weights], bins=count)
+        return settled(running_sum(atoms)), jnp.zeros_like(atoms)
+    # Shares are scaled up by a power of two, or those of a segment to a wild value would underflow.
+    whole = 2.0 ** count.bit_length()
+    share = weights * ratio(whole, weights.sum())
+    rise = (knots - shifted(knots, 1, knots[0])) * (1 / order.unit)
+    level = jnp.abs(rise) < _flat()
+    slope = settled(jnp.where(level, 0, share / jnp.where(level, 1, rise)))
+    # A nearly level segment adds a huge slope and later removes it. Multiples of one quantum sum
+    # exactly, so keeping them apart from the remainders leaves no trace of it.
+    quantum = whole / 32
+    coarse = jnp.round(slope * (1 / quantum)) * quantum
+    halves = jnp.where(level, share / 2, 0)
+    changes = [shifted(part, -1, 0) - part for part in (coarse, slope - coarse)]
+    atoms, coarse, fine = bin_sums(
+        order.rank, [halves + shifted(halves, -1, 0), *changes], bins=count
+    )
+    # Summed inwards from both ends, the wide gap before a wild value meets none of the rounding.
+    upper = order.ordered >= at(
+        order.ordered, tally(order.ordered < order.ordered[-1]).astype(jnp.int32) // 2
+    )
+    fine = jnp.where(upper, -shifted(running_sum(fine, reverse=True), -1, 0), running_sum(fine))
+    gaps = jnp.diff(order.ordered, append=order.ordered[-1:]) * (1 / order.unit)
+    between = settled(jnp.maximum(running_sum(coarse) + fine, 0) * gaps)
+    return settled(running_sum(atoms + between)), between
+
+
+def quantile_breaks(knots: Array, weights: Array, linear: bool) -> Float[Array, " B"]:
+    """The levels between which the quantile function is a straight line."""
+    cumulative, between = _masses(knots, weights, _sorted_knots(knots, weights, linear), linear)
+    breaks = jnp.concatenate([cumulative - between, cumulative]) if linear else cumulative
+    return jnp.clip(ratio(breaks, cumulative[-1]), 0, 1)
+
+
 def exact_quantiles(
     knots: Float[Array, " K"], weights: Float[Array, " K"], levels: Float[Array, " m"], linear: bool
 ) -> Float[Array, " m"]:
-    """The density is constant between sorted knots, and changes at each by two slopes."""
-    segments = Segments.through(knots, weights, linear)
-    used, low, high = _in_use(knots, weights, linear)
-    knots = jnp.where(used, knots, high)
-    ordered = settled(sort(knots))
-    rank = count_below(ordered, knots)
-
-    gaps = shifted(ordered, -1, high) - ordered
-    if linear:
-        share = weights * ratio(1, weights.sum())
-        unit = ratio(1, high - low)
-        rise = (segments.end - segments.start) * unit
-        level = jnp.abs(rise) < _flat()
-        slope = jnp.where(level, 0, share / jnp.where(level, 1, rise))
-        # A nearly level segment adds a huge slope and later removes it. Multiples of 1/32 sum
-        # exactly, so keeping them apart from the remainders leaves no trace of it.
-        coarse = jnp.round(32 * slope) / 32
-        halves = jnp.where(level, share / 2, 0)
-        terms = [halves + shifted(halves, -1, 0), _at_knots(coarse), _at_knots(slope - coarse)]
-        atoms, *changes = bin_sums(rank, terms, bins=len(knots))
-        between = jnp.maximum(sum(map(running_sum, changes)), 0) * gaps * unit
-    else:
-        (atoms,), between = bin_sums(rank, [weights], bins=len(knots)), jnp.zeros_like(gaps)
-    cell, progress = _invert(*settled((atoms + between, between)), levels)
-    value = jnp.minimum(at(ordered, cell) + progress * at(gaps, cell), at(ordered, cell + 1))
-    return jnp.where(levels >= 1, high, value)
+    return _invert(knots, weights, levels, linear)[0]
 
 
-def _invert(masses: Array, spread: Array, levels: Array) -> tuple[Array, Array]:
-    """The cell that holds each level, and how far through the last `spread` of its mass it lies."""
-    cumulative = settled(running_sum(masses))
+@functools.partial(jax.custom_jvp, nondiff_argnums=(3,))
+def _invert(
+    knots: Array, weights: Array, levels: Array, linear: bool
+) -> tuple[Array, _Knots, Array]:
+    """The quantiles, the sorted knots, and whether each quantile lies on an atom."""
+    order = _sorted_knots(knots, weights, linear)
+    cumulative, between = _masses(knots, weights, order, linear)
     target = levels * cumulative[-1]
     # A level that meets the top of an atom belongs to it, however the product rounds.
-    cell = count_below(cumulative[:-1], target * (1 - 4 * epsilon()))
-    return cell, jnp.clip(1 - ratio(at(cumulative, cell) - target, at(spread, cell), 1), 0, 1)
+    cell = settled(count_below(cumulative[:-1], target * (1 - 4 * epsilon())))
+    low, high = at(order.ordered, cell), at(order.ordered, cell + 1)
+    progress = 1 - ratio(at(cumulative, cell) - target, at(between, cell), 2)
+    value = jnp.minimum(low + jnp.maximum(progress, 0) * (high - low), high)
+    return jnp.where(levels >= 1, order.ordered[-1], value), order, progress < 0
 
 
-@exact_quantiles.defjvp
-def _exact_tangent(linear: bool, primals: tuple, tangents: tuple) -> tuple[Array, Array]:
+@_invert.defjvp
+def _invert_tangent(linear: bool, primals: tuple, tangents: tuple) -> tuple[tuple, tuple]:
     """A quantile moves as the curve does at that value, slow crossings counting most."""
     knots, weights, _ = primals
-    quantiles = kept(exact_quantiles(*primals, linear))
-    segments, moved = (
-        Segments.through(knots, weights, linear),
-        Segments.through(tangents[0], weights, linear),
-    )
-    (low, high), (bottom, top) = segments.ordered(), jax.lax.stop_gradient(segments.extent())
-    scale = jnp.where(top > bottom, top - bottom, 1)
-    level = high - low < _flat() * scale
-    steepness = jnp.where(level, _flat() * scale, segments.end - segments.start)
-    density = weights * ratio(1, weights.sum()) * (scale / jnp.abs(steepness))
-
+    found = quantiles, order, on_atom = with_rule_kept(lambda *x: _invert(*x, linear), *primals)
+    order = jax.lax.stop_gradient(order)
+    segments, moved = (Segments.through(x, weights, linear) for x in (knots, tangents[0]))
+    rise = segments.end - segments.start
+    level = jnp.abs(rise) < _flat() * order.unit
+    rise = jnp.where(level, _flat() * order.unit, rise)
+    density = weights * ratio(1, weights.sum()) * (order.unit / jnp.abs(rise))
     # The curve's motion at a crossing is that at the segment's start, plus a share of the change.
     at_start = density * jnp.where(level, (moved.start + moved.end) / 2, moved.start)
-    along = density * (moved.end - moved.start)
-    rate = jnp.where(level, 0, 1 / steepness)
-
-    def pull(value: Array) -> Array:
-        crosses = (low <= value) & (value <= high)
-        progress = jnp.where(crosses, (value - segments.start) * rate, 0)
-        return jnp.sum(jnp.where(crosses, at_start, 0) + progress * along)
-
-    def crossing(values: Array) -> Array:
-        return jnp.where((low <= values[:, None]) & (values[:, None] <= high), density, 0).sum(-1)
-
-    # Written out in turn, so that reverse mode adds a whole block's terms in one loop.
-    pulls = in_blocks(lambda values: jnp.stack([pull(value) for value in values]), quantiles, 8)
-    total = in_blocks(crossing, quantiles, 4)
-    return quantiles, (pulls + (top - bottom) * tangents[2]) * ratio(1, total)
+    slope = density * jnp.where(level, 0, 1 / rise) * (moved.end - moved.start)
+    ranks = jnp.stack([shifted(order.rank, 1, order.rank[0]) if linear else order.rank, order.rank])
+    total, pull = _sum_crossings(
+        order.ordered, ranks, quantiles, density, (segments.start, at_start, slope)
+    )
+    change = (pull + jnp.where(on_atom, 0, order.unit) * tangents[2]) * ratio(1, total)
+    return found, (change, *jax.tree.map(jax.custom_derivatives.zero_from_primal, found[1:]))
 
 
-@jax.custom_jvp
-def binned_quantiles(
-    knots: Float[Array, " K"], weights: Float[Array, " K"], levels: Float[Array, " m"]
-) -> Array:
-    """Quantiles of a long linear curve without sorting, from the time it spends in each of 512
-    bins.
+def _sum_crossings(
+    ordered: Float[Array, " K"],
+    ranks: Int[Array, "2 K"],
+    values: Float[Array, " m"],
+    density: Float[Array, " K"],
+    line: tuple[Array, Array, Array],
+) -> tuple[Array, Array]:
+    """Over the segments that reach each value, the sums of their densities and of their lines.
 
-    A curve that crowds into one bin, by resting at a value or because an outlier stretches its
-    range, gets `exact_quantiles` instead.
+    A line is a start, a height there and a slope. A segment reaches a run of the sorted knots and
+    of the gaps between them, which a binary tree covers with at most two nodes of each size. That
+    takes K log K steps, like running sums, but adds nothing that must later cancel.
     """
-    _, low, high = _in_use(knots, weights, True)
-    width = (high - low) / _BINS
-    # Weightless segments are added at the ends, so that every knot has one before and after it.
-    extended = settled(jnp.pad(settled(jnp.clip((knots - low) * ratio(1, width), 0, _BINS)), 1))
-    before, place, after = extended[:-2], extended[1:-1], extended[2:]
-    index = jnp.clip(place.astype(jnp.int32), 0, _BINS - 1)
+    start, height, slope = line
+    fixed, count = jax.lax.stop_gradient(values), len(ordered)
+    above = count_below(ordered, fixed)
+    # Even places are knots, and odd ones are gaps.
+    place = 2 * above - (at(ordered, above) != fixed)
+    first, stop = 2 * ranks.min(0), 2 * ranks.max(0) + 1
 
-    def slope(weights: Array, rise: Array) -> Array:
-        # A short segment goes whole into one bin, since its steep slope would cancel badly.
-        return jnp.where(jnp.abs(rise) < _SHORT, 0, weights / rise)
+    def add(sums: tuple[Array, Array], depth: Array) -> tuple[tuple[Array, Array], None]:
+        def anchor(node: Array) -> Array:
+            return at(ordered, (node << depth) // 2)
 
-    change = settled(
-        slope(settled(shifted(weights, -1, 0)), after - place) - slope(weights, place - before)
-    )
-    whole = jnp.where(jnp.abs(place - before) < _SHORT, weights, 0)
-    # A change of density counts in every later bin, and in the part of its own that lies above it.
-    changes, missed = bin_sums(index, [change, change * (place - index) - whole], bins=_BINS)
-    masses = settled(jnp.maximum(running_sum(changes) - missed, 0))
-    cell, progress = _invert(masses, masses, levels)
-    binned = low + (cell + progress) * width
-    resolved = masses.max() <= _HEAVIEST_BIN * weights.sum()
-    return jax.lax.cond(
-        everywhere(resolved),
-        lambda: binned,
-        lambda: jnp.where(resolved, binned, exact_quantiles(knots, weights, levels, True)),
-    )
+        def gathered(terms: Array) -> Array:
+            return at(
+                jax.ops.segment_sum(jnp.where(taken, terms, 0).ravel(), nodes.ravel(), 2 * count),
+                own,
+            )
 
+        ends = jnp.stack([-(-first >> depth), stop >> depth])
+        taken = (ends % 2 == 1) & (ends[:1] < ends[1:])
+        nodes, own = jnp.where(taken, ends - jnp.array([[0], [1]]), 0), place >> depth
+        heights = height[None] + slope[None] * jnp.where(taken, anchor(nodes) - start[None], 0)
+        pull = gathered(heights) + gathered(slope[None]) * (values - anchor(own))
+        return (sums[0] + gathered(density[None]), sums[1] + pull), None
 
-@binned_quantiles.defjvp
-def _binned_tangent(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
-    return jax.jvp(lambda *arguments: exact_quantiles(*arguments, True), primals, tangents)
-
-
-def _soft_cdf(segments: Segments, temperature: Array, thresholds: Array) -> Array:
-    above = jnp.sum(
-        segments.weights * soft_share_above(segments, thresholds[:, None], temperature), -1
-    )
-    return 1 - ratio(above, segments.weights.sum())
-
-
-def _with_density(segments: Segments, temperature: Array, thresholds: Array) -> tuple[Array, Array]:
-    return jax.jvp(
-        functools.partial(_soft_cdf, segments, temperature),
-        (thresholds,),
-        (jnp.ones_like(thresholds),),
-    )
-
-
-def smooth_quantiles(
-    segments: Segments, temperature: Array, levels: Float[Array, " m"]
-) -> Float[Array, " m"]:
-    """Quantiles of a soft exceedance. They are infinite at levels 0 and 1."""
-    origin = jax.lax.stop_gradient(segments.extent()[0])
-    segments = Segments(segments.start - origin, segments.end - origin, segments.weights)
-    inside = (levels > 0) & (levels < 1)
-    found = origin + _solve(segments, temperature, jnp.where(inside, levels, 0.5))
-    return jnp.where(inside, found, jnp.where(levels > 0, jnp.inf, -jnp.inf))
-
-
-@jax.custom_jvp
-def _solve(segments: Segments, temperature: Array, levels: Array) -> Array:
-    """Newton's method from a coarse table, bisecting whenever a step fails to halve."""
-    bottom, top = segments.extent()
-    scale = top - bottom + temperature
-    table = jnp.linspace(bottom - 5 * temperature, top + 5 * temperature, 48)
-    guesses = jnp.interp(
-        levels, in_blocks(functools.partial(_soft_cdf, segments, temperature), table), table
-    )
-
-    def solve(block: Array) -> Array:
-        levels, guess = block.T
-
-        def improve(state: tuple[Array, ...]) -> tuple[Array, ...]:
-            value, low, high, last, steps = state
-            cdf, density = _with_density(segments, temperature, value)
-            low, high = jnp.where(cdf < levels, value, low), jnp.where(cdf < levels, high, value)
-            newton = value + ratio(levels - cdf, density, jnp.inf)
-            trusted = (low <= newton) & (newton <= high) & (jnp.abs(newton - value) <= last / 2)
-            settled = (jnp.abs(cdf - levels) <= 4 * epsilon()) | (last <= 4 * epsilon() * scale)
-            following = jnp.where(settled, value, jnp.where(trusted, newton, (low + high) / 2))
-            return following, low, high, jnp.abs(following - value), steps + 1
-
-        # The quantile of a constant curve bounds that of any curve on one side of it.
-        low, high = (end + temperature * jax.scipy.special.logit(levels) for end in (bottom, top))
-        state = jnp.clip(guess, low, high), low, high, 2 * (high - low), jnp.array(0)
-        return jax.lax.while_loop(
-            lambda s: (s[3].max() > 4 * epsilon() * scale) & (s[4] < 120), improve, state
-        )[0]
-
-    return in_blocks(solve, jnp.stack([levels, guesses], -1))
-
-
-@_solve.defjvp
-def _solve_tangent(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
-    segments, temperature, _ = primals
-    quantiles = kept(_solve(*primals))
-
-    def rates(values: Array) -> tuple[Array, Array]:
-        _, shift = jax.jvp(
-            functools.partial(_soft_cdf, thresholds=values), primals[:2], tangents[:2]
-        )
-        return shift, _with_density(segments, temperature, values)[1]
-
-    shift, density = in_blocks(rates, quantiles)
-    return quantiles, (tangents[2] - shift) * ratio(
-        1, jnp.where(density * temperature > 1e-20, density, 0)
-    )
+    depths = jnp.arange((2 * count).bit_length(), dtype=jnp.int32)
+    return jax.lax.scan(add, (jnp.zeros_like(values),) * 2, depths)[0]

@@ -4,24 +4,26 @@ A law's arrays have a row for each curve, or one shared row. Its methods are wri
 """
 
 import abc
-from typing import Self
+from typing import NamedTuple, Self
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Float
 
-from .._numerics.arrays import AnyArray, view
+from .._numerics.arrays import AnyArray, epsilon, view
 from .._numerics.chunks import in_blocks
 from .._numerics.linear import ratio
 from .._numerics.ordering import at, count_below, shifted
 from .._numerics.padding import pad, padded_length
 from .._numerics.records import Record
-from .inversion import binned_quantiles, exact_quantiles, smooth_quantiles
+from .._numerics.sorting import sort
+from .inversion import exact_quantiles, quantile_breaks
 from .segments import Segments, share_above, soft_share_above
+from .soft_inversion import smooth_quantiles
 
-# Up to this many knots, sorting them is as quick as binning them.
-_MOST_SORTED = 256
+_SOFT_JUMPS = 256
 
 
 class Law(Record, abc.ABC):
@@ -30,6 +32,14 @@ class Law(Record, abc.ABC):
 
     @abc.abstractmethod
     def quantile(self, levels: Float[Array, " m"]) -> Float[Array, " m"]: ...
+
+    @abc.abstractmethod
+    def breaks(self) -> Float[Array, " B"]:
+        """Levels, in any order, between which the quantile function is a straight line."""
+
+    @abc.abstractmethod
+    def mirrored(self) -> "Law":
+        """The law of the negated values."""
 
     @property
     @abc.abstractmethod
@@ -40,15 +50,11 @@ class Law(Record, abc.ABC):
         """The same laws with a standard number of knots, where that saves compilations."""
         return self
 
-    def tabulate(self, levels: Float[Array, " m"]) -> Float[Array, " m"]:
-        """`quantile`, or a close and quicker stand-in for when levels are many."""
-        return self.quantile(levels)
-
     def above(self, thresholds: Float[Array, " m"], strictly: bool = False) -> Float[Array, " m"]:
         """The weight at or above each threshold."""
         segments = self.segments()
         weight = in_blocks(
-            lambda u: jnp.sum(segments.weights * share_above(segments, u[:, None], strictly), -1),
+            jax.vmap(lambda u: jnp.sum(segments.weights * share_above(segments, u, strictly))),
             thresholds,
         )
         # Below the curve it must be the total exactly, whatever the order of summation.
@@ -89,10 +95,11 @@ class Piecewise(Law):
     def quantile(self, levels: Array) -> Array:
         return exact_quantiles(self.knots, self.weights, levels, self.linear)
 
-    def tabulate(self, levels: Array) -> Array:
-        if self.linear and self.width > _MOST_SORTED:
-            return binned_quantiles(self.knots, self.weights, levels)
-        return self.quantile(levels)
+    def breaks(self) -> Array:
+        return quantile_breaks(self.knots, self.weights, self.linear)
+
+    def mirrored(self) -> "Piecewise":
+        return Piecewise(-self.knots, self.weights, self.linear)
 
 
 class Soft(Law):
@@ -114,17 +121,28 @@ class Soft(Law):
     def quantile(self, levels: Array) -> Array:
         return smooth_quantiles(self.segments(), self.temperature, levels)
 
+    def breaks(self) -> Array:
+        """It is never straight, but is nearly so away from its tails and the hard law's jumps."""
+        hard = jax.lax.stop_gradient(self.hard)
+        breaks = sort(hard.breaks())
+        middles = hard.quantile((breaks + shifted(breaks, 1, 0)) / 2)
+        widest = jax.lax.top_k(
+            jnp.diff(middles, append=middles[-1:]), min(len(breaks), _SOFT_JUMPS)
+        )[1]
+        return jnp.concatenate([graded_levels(), breaks[widest]])
+
+    def mirrored(self) -> "Soft":
+        return Soft(self.hard.mirrored(), self.temperature)
+
     def above(self, thresholds: Array, strictly: bool = False) -> Array:
         segments = self.segments()
         finite = jnp.isfinite(thresholds)
 
         def weight(u: Array) -> Array:
-            return jnp.sum(
-                segments.weights * soft_share_above(segments, u[:, None], self.temperature), -1
-            )
+            return jnp.sum(segments.weights * soft_share_above(segments, u, self.temperature))
 
         total = segments.weights.sum()
-        inside = in_blocks(weight, jnp.where(finite, thresholds, 0))
+        inside = in_blocks(jax.vmap(weight), jnp.where(finite, thresholds, 0))
         return jnp.where(
             finite & (inside <= total), inside, jnp.where(thresholds == jnp.inf, 0, total)
         )
@@ -159,6 +177,52 @@ class Table(Law):
         return high - ratio(at(self.levels, upper) - levels, step) * (
             high - at(self.quantiles, upper - 1)
         )
+
+    def breaks(self) -> Array:
+        return self.levels
+
+    def mirrored(self) -> "Table":
+        return Table(-self.quantiles[::-1], 1 - self.levels[::-1])
+
+
+class Cells(NamedTuple):
+    """Intervals of levels, on each of which some quantile functions are straight.
+
+    Two Gauss–Legendre nodes in each integrate their squares and products exactly.
+    """
+
+    edges: Float[Array, " C+1"]
+
+    @staticmethod
+    def between(*breaks: Array, stop: float = 1) -> "Cells":
+        edges = sort(jnp.concatenate([jnp.array([0.0, stop]), *breaks]))
+        return Cells(jnp.where(edges < stop, edges, stop))
+
+    def quantiles(self, law: Law) -> Float[Array, "2 C"]:
+        nodes = self.edges[None, :-1] + jnp.diff(self.edges)[None] * (
+            0.5 + np.array([[-1], [1]]) / 12**0.5
+        )
+        # A soft law is infinite at both ends, where only a cell of no width can have its nodes.
+        inside = jnp.clip(nodes, 1e-30, 1 - epsilon() / 2)
+        return law.quantile(inside.ravel()).reshape(2, -1)
+
+    def integrals(self, values: Float[Array, "2 C"]) -> Float[Array, " C"]:
+        return jnp.diff(self.edges) * (values[0] + values[1]) / 2
+
+
+def midpoints(count: int) -> np.ndarray:
+    return (np.arange(count) + 0.5) / count
+
+
+def graded_levels() -> np.ndarray:
+    """200 equally spaced levels, and ever closer ones out to a hundred-thousandth from each end.
+
+    A day's last minutes above a level lie beyond the last of the 200.
+    """
+    tail = np.r_[
+        0.0025 / 1.32 ** np.arange(1, 21), 0.0032, 0.004, 0.005, 0.0062, 0.009, 0.0106, 0.0148
+    ]
+    return np.sort(np.r_[tail, midpoints(200), 1 - tail])
 
 
 def level_weights(levels: Float[Array, " m"]) -> Float[Array, " m"]:

@@ -8,16 +8,18 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
+from .._curves.pairing import with_rows_of
 from .._numerics.arrays import adopt, eagerly, is_concrete, namespace, own
 from .._numerics.checks import as_positive, one_or_each
 from .._numerics.kernels import Kernel, as_kernel
+from .._numerics.labels import Labels
 from .._numerics.linear import weighted_mean
-from .._numerics.search import MeanError, scan_then_minimise, scored_rows
+from .._numerics.search import MeanError, robust_deviation, scan_then_minimise, scored_rows
 from .._numerics.staging import compiled
 from .._numerics.tuning import Tuned, trimmed
 from .exceedance import Exceedance
-from .fit import FrechetFit, Sample, Space, gather, prepare
-from .local_weights import LocalLinear, Training
+from .fit import Averages, FrechetFit, Sample, Space, gather, prepare, sort_keys
+from .local_weights import LocalLinear
 from .wasserstein import squared_distance
 
 _MOST_PREDICTORS = 6
@@ -97,6 +99,8 @@ def local_frechet(
             scan_then_minimise(*_search_space(sample, kernel=chosen), kinked=chosen.compact)
         )
         bandwidth = tuning.value
+    if design.columns.coding:
+        bandwidth = with_rows_of(bandwidth, Labels.of(design.columns.names, count), "bandwidth")
     bandwidth = one_or_each(as_positive(bandwidth, "bandwidth"), count, "bandwidth", "covariate")
     with eagerly(bandwidth):
         bandwidth = own(
@@ -105,36 +109,27 @@ def local_frechet(
             else namespace(bandwidth).broadcast_to(bandwidth, count)
         )
     smoother = LocalLinear.of(sample, bandwidth, chosen)
-    return LocalFrechetFit(
-        smoother,
-        sample,
-        prepare(smoother, sample.x, sample.weights, sample.quantiles),
-        exceedances,
-        design,
-        tuning,
-    )
+    return LocalFrechetFit(smoother, sample, prepare(smoother, sample), exceedances, design, tuning)
 
 
 @compiled
 def _search_space(sample: Sample, *, kernel: Kernel) -> tuple[MeanError, Array, Array]:
     """The held-out error, and the least and greatest bandwidths to try."""
     sample = jax.lax.stop_gradient(sample)
-    size, count = sample.x.shape
-    used = sample.weights > 0
-    deviation = jnp.sqrt(
-        weighted_mean((sample.x - weighted_mean(sample.x, sample.weights)) ** 2, sample.weights)
-    )
-    unit = deviation * 5**-0.5 / kernel.deviation
+    count, used = sample.x.shape[1], sample.weights > 0
+    unit = robust_deviation(sample.x, sample.weights) * 5**-0.5 / kernel.deviation
     unit = unit[0] if count == 1 else unit
     smoother = LocalLinear.of(sample, unit, kernel)
-    training = smoother.prepare(sample.x, sample.weights, sample.quantiles)
-    scored = smoother.order[scored_rows(size)]
-    rows = tuple(
-        leaf[scored] for leaf in (sample.x, sample.quantiles, sample.groups, sample.weights)
+    training = Averages.of(smoother, sample.x, sample.weights, sample.quantiles)
+    scored, counts = scored_rows(sort_keys(sample), used)
+    rows = (
+        sample.x[scored],
+        sample.quantiles[scored],
+        sample.groups[scored],
+        sample.weights[scored] * counts,
     )
-    loss = MeanError(
-        _held_out_errors, rows, (smoother, training, sample.space), smoother.cost(sample)
-    )
+    shared = smoother, training, weighted_mean(sample.quantiles, sample.weights), sample.space
+    loss = MeanError(_held_out_errors, rows, shared, smoother.cost(sample))
     # From windows that hold a handful of curves, to ones so wide that the fit is the global one.
     return loss, unit * 6 / used.sum(), 16 * unit
 
@@ -143,12 +138,15 @@ def _held_out_errors(
     rows: tuple[Array, ...],
     bandwidth: Array,
     smoother: LocalLinear,
-    training: Training,
+    training: Averages,
+    mean: Array,
     space: Space,
 ) -> tuple[Array, Array]:
     x, quantiles, groups, weights = rows
     smoother = dataclasses.replace(smoother, bandwidth=bandwidth)
-    deviations, enough, identified = smoother.average(training, x, groups)
+    deviations, enough, identified = smoother.average(training.prepared, x, groups)
     # A curve that cannot be predicted is charged the error of the overall mean.
-    fitted = training.mean + jnp.where((enough & identified)[:, None], deviations, 0)
+    fitted = jnp.where(
+        (enough & identified)[:, None], training.origin[None] + deviations, mean[None]
+    )
     return weights * squared_distance(space.project(fitted), quantiles, space.levels), weights

@@ -27,16 +27,13 @@ _BLOCK = 256
 _TILE = 32
 
 
-class _Blocks(NamedTuple):
+class Training(NamedTuple):
+    """The training curves in blocks, or one block of them."""
+
     x: Float[Array, "*blocks p b"]
     weights: Float[Array, "*blocks b"]
     groups: Int[Array, "*blocks b"]
-    deviations: Float[Array, "*blocks b m"]
-
-
-class Training(NamedTuple):
-    blocks: _Blocks
-    mean: Float[Array, " m"]
+    responses: Float[Array, "*blocks b m"]
 
 
 class LocalLinear(Smoother):
@@ -50,22 +47,18 @@ class LocalLinear(Smoother):
         return LocalLinear(bandwidth, _order(sample.x), sample.groups, kernel)
 
     def prepare(self, x: Array, weights: Array, responses: Array) -> Training:
-        # Only an origin for the sums, so it need not be exact.
-        mean = jax.lax.stop_gradient(contract("n,nm->m", weights / weights.sum(), responses))
         size = self._block_size()
         index = jnp.pad(self.order, (0, -len(x) % size), "edge").reshape(-1, size)
         real = jnp.arange(index.size).reshape(index.shape) < len(x)
         x, weights, groups, responses = (
             jnp.take(rows, index, 0, mode="clip") for rows in (x, weights, self.groups, responses)
         )
-        blocks = _Blocks(x.swapaxes(1, 2), jnp.where(real, weights, 0), groups, responses - mean)
-        return Training(blocks, mean)
+        return Training(x.swapaxes(1, 2), jnp.where(real, weights, 0), groups, responses)
 
     def apply(self, prepared: Training, x: Array, in_sample: bool = False) -> Array:
         # Queries may be far apart, and the fewer are taken together, the more blocks they skip.
-        tile = _TILE if len(prepared.blocks.x) > 1 else len(x)
-        deviations, enough, _ = in_blocks(functools.partial(_average, self, prepared), x, tile)
-        fitted = prepared.mean + deviations
+        tile = _TILE if len(prepared.x) > 1 else len(x)
+        fitted, enough, _ = in_blocks(functools.partial(_average, self, prepared), x, tile)
         return fitted if in_sample else jnp.where(enough[:, None], fitted, jnp.nan)
 
     def cost(self, sample: Sample) -> int:
@@ -83,7 +76,7 @@ class LocalLinear(Smoother):
         *,
         reversible: bool = False,
     ) -> tuple[Float[Array, "k m"], Bool[Array, " k"], Bool[Array, " k"]]:
-        """The deviations averaged with the weights of eq. 17, each query leaving out its group if
+        """The responses averaged with the weights of eq. 17, each query leaving out its group if
         one is given; whether that makes a prediction; and whether every slope was identified.
 
         Reverse mode needs it to be `reversible`, which is slower.
@@ -91,17 +84,17 @@ class LocalLinear(Smoother):
         count = x.shape[1]
         scale = jnp.broadcast_to(1 / self.bandwidth, count)
         summed = functools.partial(
-            _sum_over, training.blocks, _out_of_reach(training, x, scale), reversible
+            _sum_over, training, _out_of_reach(training, x, scale), reversible
         )
 
-        def pairs(block: _Blocks) -> tuple[Array, list[Array], Array]:
-            distances = [(block.x[j] - x[:, j, None]) * scale[j] for j in range(count)]
-            usable = block.weights > 0
+        def pairs(block: Training) -> tuple[Array, list[Array], Array]:
+            distances = [(block.x[None, j] - x[:, j, None]) * scale[j] for j in range(count)]
+            usable = block.weights[None] > 0
             if held_out is not None:
-                usable = usable & (block.groups != held_out[:, None])
-            return self.kernel.product(distances, usable) * block.weights, distances, usable
+                usable = usable & (block.groups[None] != held_out[:, None])
+            return self.kernel.product(distances, usable) * block.weights[None], distances, usable
 
-        def totals(block: _Blocks) -> tuple[Array, list[Array], Array]:
+        def totals(block: Training) -> tuple[Array, list[Array], Array]:
             kernel, distances, usable = pairs(block)
             farthest = functools.reduce(jnp.maximum, map(jnp.abs, distances))
             inside = tally(usable & (farthest < self.kernel.core))
@@ -111,11 +104,11 @@ class LocalLinear(Smoother):
         unit = ratio(1, total)
         means = [moment * unit for moment in moments]
 
-        def centred(block: _Blocks) -> tuple[Array, list[Array]]:
+        def centred(block: Training) -> tuple[Array, list[Array]]:
             kernel, distances, _ = pairs(block)
             return kernel, [d - mean[:, None] for d, mean in zip(distances, means, strict=True)]
 
-        def products(block: _Blocks) -> list[list[Array]]:
+        def products(block: Training) -> list[list[Array]]:
             kernel, columns = centred(block)
             return [
                 [masked_sum(kernel > 0, kernel * a * b) * unit for b in columns[: i + 1]]
@@ -127,10 +120,10 @@ class LocalLinear(Smoother):
             gram, [-mean for mean in means], [(100 * epsilon() * mean) ** 2 for mean in means]
         )
 
-        def weighted(block: _Blocks) -> Array:
+        def weighted(block: Training) -> Array:
             kernel, columns = centred(block)
             line = 1 + sum(t[:, None] * d for t, d in zip(tilt, columns, strict=True))
-            return contract("kb,bm->km", kernel * unit[:, None] * line, block.deviations)
+            return contract("kb,bm->km", kernel * unit[:, None] * line, block.responses)
 
         # A slope that was dropped does no harm if the weights still centre on the query.
         lean = [
@@ -163,13 +156,15 @@ def _order(x: Float[AnyArray, "n p"]) -> Int[AnyArray, " n"]:
 
 
 def _out_of_reach(training: Training, x: Array, scale: Array) -> Bool[Array, " blocks"]:
-    known, x, scale = jax.lax.stop_gradient((training.blocks.x, x, scale))
-    below, above = ((end[:, None] - x) * scale for end in (known.max(-1), known.min(-1)))
+    known, x, scale = jax.lax.stop_gradient((training.x, x, scale))
+    below, above = (
+        (end[:, None] - x[None]) * scale[None, None] for end in (known.max(-1), known.min(-1))
+    )
     return ((below <= -1) | (above >= 1)).any(-1).all(-1)
 
 
 def _sum_over(
-    blocks: _Blocks, skipped: Array, reversible: bool, term: Callable[[_Blocks], PyTree]
+    blocks: Training, skipped: Array, reversible: bool, term: Callable[[Training], PyTree]
 ) -> PyTree:
     def of_block(index: Any) -> PyTree:
         block = jax.tree.map(lambda leaf: leaf[index], blocks)
@@ -185,7 +180,7 @@ def _sum_over(
             lambda step: of_block(first + step), jnp.where(skipped, 0, index + 1).max() - first
         )
 
-    def add(total: PyTree, item: tuple[_Blocks, Array]) -> tuple[PyTree, None]:
+    def add(total: PyTree, item: tuple[Training, Array]) -> tuple[PyTree, None]:
         block, skip = item
         added = jax.lax.cond(
             everywhere(skip), lambda: total, lambda: jax.tree.map(jnp.add, total, term(block))

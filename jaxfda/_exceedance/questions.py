@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
+from .._numerics.arrays import Tree
 from .._numerics.linear import ratio
 from .laws import Law
 
@@ -21,11 +22,13 @@ def answer(
 ) -> Array:
     law, duration = row
     valid = jnp.all(~jnp.isnan(jnp.stack(arguments)), 0) & ~jnp.isnan(duration)
-    # A missing curve is computed on stand-ins, so that its NaN cannot reach a shared gradient.
-    law, duration, arguments = jax.tree.map(
-        lambda x: jnp.where(jnp.isnan(x), 1, x), (law, duration, arguments)
-    )
+    law, duration, arguments = stand_ins((law, duration, arguments))
     return jnp.where(valid, question(law, duration, *arguments), jnp.nan).reshape(shape)
+
+
+def stand_ins(tree: Tree) -> Tree:
+    """A missing curve is computed on these, so that its NaN cannot reach a shared gradient."""
+    return jax.tree.map(lambda x: jnp.where(jnp.isnan(x), 1, x), tree)
 
 
 def _share(law: Law, weight: Array) -> Array:
@@ -60,10 +63,6 @@ def time_between(law: Law, duration: Array, low: Array, high: Array) -> Array:
 
 def quantile(law: Law, duration: Array, levels: Array) -> Array:
     return law.quantile(levels)
-
-
-def tabulate(law: Law, duration: Array, levels: Array) -> Array:
-    return law.tabulate(levels)
 
 
 def density(law: Law, duration: Array, u: Array, delta: Array | None = None) -> Array:

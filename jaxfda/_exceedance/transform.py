@@ -8,13 +8,14 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from .._curves.curves import Curves, as_curves
+from .._curves.pairing import companion, in_curve_order
 from .._curves.sampling import Sampling
-from .._curves.tables import id_column
-from .._numerics.arrays import eagerly, is_concrete, namespace, own, to_jax, view
-from .._numerics.checks import as_positive, check_size, missing, one_or_each, warn
+from .._numerics.arrays import eagerly, epsilon, is_concrete, namespace, own, to_jax, view
+from .._numerics.checks import as_positive, check_size, flagged, missing, one_or_each, warn
 from .._numerics.chunks import map_rows
-from .._numerics.labels import Labels, factorise
-from .._numerics.ordering import at, latest, shifted
+from .._numerics.labels import Labels, factorise, names_of
+from .._numerics.linear import ratio
+from .._numerics.ordering import at, bin_sums, latest, positions, running_count, shifted
 from .._numerics.padding import pad, padded_length, trim
 from .._numerics.staging import everywhere, shortcut, staged
 from .exceedance import Exceedance, Observed, as_exceedance
@@ -26,9 +27,10 @@ def exceedance(curves: Curves, *, interpolation: str = "linear") -> Exceedance:
 
     Args:
         curves: Raw or smoothed curves.
-        interpolation: `"linear"` joins readings by lines. `"step"` lets each reading stand for the
-            time nearest to it, and for half the median spacing at an end or a gap, so that daily
-            readings give counts of days.
+        interpolation: `"linear"` joins readings by lines. `"step"` counts them: on a regular clock
+            each stands for one interval, so daily readings give counts of days. At random times,
+            or with a `max_gap`, each stands for the time nearest to it, and for half the median
+            spacing at an end or a gap.
 
     Examples:
         >>> days = fda.Curves.from_grid([60, 70, 80, 70, 60])
@@ -39,6 +41,8 @@ def exceedance(curves: Curves, *, interpolation: str = "linear") -> Exceedance:
     """
     curves = as_curves(curves)
     law, observed = piecewise(curves.values, curves.sampling, linear=is_linear(interpolation))
+    if law.linear:
+        observed = unless_crowded(curves, observed, "no line can be drawn through them")
     if len(empty := missing(observed.duration)):
         warn(
             f"The exceedance is NaN for {curves.labels.name(empty)}: too few readings to cover any "
@@ -65,6 +69,7 @@ def soft_exceedance(
         [[0.5   0.119]]
     """
     hard = exceedance(curves, interpolation=interpolation)
+    temperature = in_curve_order(temperature, hard.labels, "temperature")
     temperature = one_or_each(as_positive(temperature, "temperature"), len(hard), "temperature")
     observed = hard.observed
     if not is_concrete(temperature):
@@ -96,9 +101,12 @@ def pool(exceedances: Exceedance, groups: Any) -> Exceedance:
         raise TypeError(
             "`exceedances` must come from `exceedance` or `Exceedance.from_samples` to be pooled."
         )
+    codes, ids = factorise(companion(groups, None, batch.labels, "groups"), len(batch), "groups")
     named = isinstance(groups, str)
-    codes, ids = factorise(
-        id_column(batch.labels, groups) if named else groups, len(batch), "groups"
+    labels = (
+        Labels(ids, batch.labels.origin, (groups,))
+        if named
+        else Labels(ids, "given", names_of(groups))
     )
     sizes = np.bincount(codes)
     check_size(
@@ -128,7 +136,6 @@ def pool(exceedances: Exceedance, groups: Any) -> Exceedance:
             xp.where(counted, x[members], 0).sum(1) for x in (duration, duration / coverage)
         )
         total = xp.where(total > 0, total, np.nan)
-        labels = Labels(ids, (groups,) if named else ())
         return Exceedance(
             Piecewise(knots, weights, batch.law.linear),
             Observed(own(total), own(total / span)),
@@ -153,13 +160,15 @@ def piecewise(values: Array, sampling: Sampling, *, linear: bool) -> tuple[Piece
         return trim(map_rows(_carry_forward, rows, cost=size, internal=True), length, axis=1)
 
     knots = shortcut(everywhere(sampling.present), lambda: values, filled, count)
-    weights, span = sampling.lead, view(sampling.span)
-    if not linear:
+    span = view(sampling.span)
+    if linear:
+        weights = view(sampling.lead) * ~sampling.breaks(linear)
+    else:
         size = padded_length(sampling.present, 1)
         weights = trim(
             map_rows(_step_weights, sampling.padded(size), cost=size, internal=True), length, axis=1
         )
-        span = span + view(sampling.spacing)
+        span = span + view(sampling.interval)
     xp = namespace(view(knots), view(weights), span)
     total = view(weights).sum(1)
     duration = xp.where(
@@ -168,7 +177,7 @@ def piecewise(values: Array, sampling: Sampling, *, linear: bool) -> tuple[Piece
         np.nan,
     )
     return (
-        Piecewise(knots, weights, linear),
+        Piecewise(knots, own(weights), linear),
         Observed(own(duration), own(xp.minimum(duration / span, 1))),
     )
 
@@ -180,17 +189,48 @@ def _carry_forward(row: tuple[Array, Array]) -> Array:
 
 
 def step_halves(sampling: Sampling) -> tuple[Float[Array, " N"], Float[Array, " N"]]:
-    """The time that each reading stands for, before it and after it."""
-    edge = jnp.nan_to_num(sampling.spacing) / 2
-    before = jnp.where(sampling.starts, edge, sampling.lead / 2)
-    last = latest(sampling.present)
-    previous = jnp.where(
-        sampling.present & (jnp.arange(len(last)) > last[0]), shifted(last, 1, 0), len(last)
-    )
-    after = jnp.where(sampling.present, edge, 0).at[previous].set(before, mode="drop")
-    return before, after
+    """The time that each reading's moment stands for, before it and after it."""
+    distinct = sampling.distinct()
+    moment = running_count(distinct) - 1
+    before = at(sampling.held, positions(distinct)) / 2
+    following = jnp.where(moment < moment[-1], at(before, moment + 1), sampling.interval / 2)
+    return at(before, moment), jnp.nan_to_num(following)
 
 
 def _step_weights(sampling: Sampling) -> Array:
+    """Readings at one moment share its time equally."""
+    moment = jnp.maximum(running_count(sampling.distinct()) - 1, 0)
+    (readings,) = bin_sums(moment, [sampling.present * 1.0], bins=len(moment))
     before, after = step_halves(sampling)
-    return before + after
+    return jnp.where(sampling.present, ratio(before + after, at(readings, moment)), 0)
+
+
+def unless_crowded(curves: Curves, observed: Observed, task: str) -> Observed:
+    """Refuse curves whose times fail to order their readings. Traced ones become NaN."""
+    times = curves.sampling.times
+    if is_concrete(times) and not (np.diff(times.value) == 0).any():
+        return observed
+    size = padded_length(curves.values, 1)
+    rows = pad(curves.values, size, np.nan, axis=1), curves.sampling.padded(size)
+    crowded = map_rows(_is_crowded, rows, cost=size, internal=True)
+    if len(culprits := flagged(crowded)):
+        raise ValueError(
+            f"Many readings of {curves.labels.name(culprits)} share a time but differ, so {task}. "
+            "The times may lack their hour, or several records may share an id. If the readings "
+            "are replicates, `smooth` them, or count them with "
+            '`exceedance(curves, interpolation="step")`.'
+        )
+    if is_concrete(crowded):
+        return observed
+    return observed._replace(duration=jnp.where(crowded, jnp.nan, observed.duration))
+
+
+def _is_crowded(row: tuple[Array, Sampling]) -> Array:
+    values, sampling = jax.lax.stop_gradient(row)
+    distinct = sampling.distinct()
+    repeats = sampling.present & ~distinct
+    knots = _carry_forward((values, sampling.present))
+    changes = jnp.abs(knots - shifted(knots, 1, knots[0])) > 64 * epsilon() * jnp.abs(knots)
+    many = repeats.sum() > jnp.maximum(distinct.sum() / 2, 3)
+    # Repeated rows change nothing at a shared time, and a staircase nothing between times.
+    return many & jnp.any(changes & repeats) & jnp.any(changes & distinct)

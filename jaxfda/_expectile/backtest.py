@@ -8,7 +8,8 @@ import numpy as np
 from tqdm import tqdm
 
 from .._curves.curves import Curves
-from .._numerics.checks import as_count, as_finite, as_scalar, as_share, without_infinity
+from .._curves.pairing import along_dimensions, index_of, labels_of, with_rows_of
+from .._numerics.checks import as_count, as_finite, as_scalar, as_share, is_table, without_infinity
 from .fit import ExpectileFit
 from .losses import expectile, pinball_loss
 from .regression import expectile_regression
@@ -97,6 +98,9 @@ def lagged_curves(
         ([[1.0, 2.0], [2.0, 3.0]], [30.0, 40.0], [2, 3])
     """
     window, horizon = as_count(window, "window", 2), as_count(horizon, "horizon", 1)
+    if index_of(predictor) is not None or is_table(predictor):
+        response = along_dimensions(response, predictor, "response")
+        sites = with_rows_of(sites, labels_of(predictor, len(predictor)), "sites")
     predictor, response = (
         np.atleast_2d(without_infinity(x, name))
         for x, name in ((predictor, "predictor"), (response, "response"))

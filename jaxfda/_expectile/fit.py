@@ -1,5 +1,6 @@
 """A fitted expectile or quantile regression."""
 
+import dataclasses
 from collections.abc import Callable
 from typing import Any, NamedTuple, Self
 
@@ -9,22 +10,24 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
-from .._curves.alignment import align
+from .._curves.alignment import align_new
 from .._curves.curves import Curves, as_curves
 from .._numerics.arrays import AnyArray, adopt, is_concrete, to_jax, view
 from .._numerics.checks import check_size, flagged, missing, warn
 from .._numerics.chunks import map_rows
 from .._numerics.linear import weighted_mean
-from .._numerics.padding import bucket, pad
+from .._numerics.padding import as_new_weights, bucket, pad, trim
 from .._numerics.precise import Precise
 from .._numerics.search import scored_rows
 from .._numerics.staging import compiled, everywhere, shortcut, staged
+from .asymmetry import Asymmetry
 from .local import Reach, Recipe, held_out_errors, predict_at
 from .metrics import Embedding
 from .neighbours import Geometry, Points, Screen, Training
 from .trend import SpatialTrend, sites_of
 
 _MOST_UNSCREENED = 32
+_MOST_LEVELS_SCORED = 9
 
 
 class Trends(NamedTuple):
@@ -40,16 +43,15 @@ class Selection(NamedTuple):
 
 
 class ExpectileFit(eqx.Module):
-    """The result of `expectile_regression` or `quantile_regression`.
+    """The result of `expectile_regression` or `quantile_regression`. It holds its training data.
 
     Attributes:
-        level: The level or levels predicted.
         selection: For a cross-validated k, the `candidates` and their `errors`; otherwise None.
         trends: With `sites`, the `SpatialTrend` of the `curves` and of the `response`; otherwise
             None.
     """
 
-    level: Float[Array, "*m"]
+    asymmetry: Asymmetry
     selection: Selection | None
     trends: Trends | None
     reach: Reach
@@ -57,9 +59,12 @@ class ExpectileFit(eqx.Module):
     embedding: Embedding
     geometry: Geometry
     training: Training
+    complete: Float[Array, " n"]
+    """1 for each row that has a curve and a response, and 0 for the others."""
     floor: Float[Array, ""]
     """The least value that a prediction may take."""
     recipe: Recipe = eqx.field(static=True)
+    count: int = eqx.field(static=True)
     most_neighbours: int = eqx.field(static=True)
     time_unit: str | None = eqx.field(static=True)
 
@@ -92,6 +97,11 @@ class ExpectileFit(eqx.Module):
         return adopt(self._solve(curves, sites)[1])
 
     @property
+    def level(self) -> Float[Array, "*m"]:
+        """The level or levels predicted."""
+        return self.asymmetry.above
+
+    @property
     def neighbours(self) -> Int[Array, ""] | None:
         """k, or None if the bandwidth is fixed."""
         return self.reach.neighbours
@@ -103,31 +113,43 @@ class ExpectileFit(eqx.Module):
 
     @property
     def cv_error(self) -> Float[Array, ""]:
-        """The mean squared error of the level-0.5 fit on held-out curves, or held-out groups.
+        """The mean `expectile_loss` or `pinball_loss` on held-out curves, or held-out groups.
 
-        It is differentiable in a fixed bandwidth, so `tune` can minimise it. It is jagged at
-        bandwidths that leave some curve with only a few neighbours, and `tune` may stop there.
+        It is averaged over the fit's levels, or over nine evenly spaced among them. For the
+        expectile at 0.5 alone, which is the mean, it is doubled to give the mean squared error.
+
+        An expectile fit's is differentiable in a fixed bandwidth, so `tune` can minimise it. It is
+        jagged at bandwidths that leave some curve with only a few neighbours, and `tune` may stop
+        there. A quantile fit's moves in jumps, so compare its values instead.
         """
         if self.selection is not None:
             return to_jax(view(self.selection.errors).min())
         reach = jax.tree.map(lambda leaf: view(leaf).reshape(1), self.reach)
         errors = cross_validate(
-            self.geometry, self.training, reach, recipe=self.recipe, capacity=self._capacity()
+            self.geometry,
+            self.training,
+            reach,
+            self.asymmetry,
+            recipe=self.recipe,
+            capacity=self._capacity(),
         )
         return to_jax(view(errors)[0])
 
     @property
     def groups(self) -> Int[Array, " n"]:
-        return self.training.groups
+        """A code from 0 for each curve's group."""
+        return adopt(trim(self.training.groups, self.count))
 
     @property
     def weights(self) -> Float[Array, " n"]:
-        return self.training.weights
+        """Each curve's weight, which is zero for one that was left out."""
+        return adopt(trim(self.training.weights, self.count))
 
     def reweighted(self, weights: Float[Array, " n"]) -> Self:
         """The same model, with its tuning and its metric's basis kept, fitted under other
         `weights`.
         """
+        weights = as_new_weights(weights, self.complete, self.count)
         training, trends = self.training._replace(weights=weights), self.trends
         if trends is not None:
             trends = Trends(*(trend.reweighted(weights) for trend in trends))
@@ -135,12 +157,7 @@ class ExpectileFit(eqx.Module):
                 _widened(self.embedding, trends.curves.residuals()), self.embedding, self.geometry
             )
             training = training._replace(points=points, y=trends.response.residuals())
-        return eqx.tree_at(
-            lambda fit: (fit.training, fit.trends),
-            self,
-            (training, trends),
-            is_leaf=lambda x: x is None,
-        )
+        return dataclasses.replace(self, training=training, trends=trends)
 
     def __repr__(self) -> str:
         reach = (
@@ -176,17 +193,29 @@ class ExpectileFit(eqx.Module):
         if self.trends is not None:
             curve, response = self.trends
             sites = Precise.of(
-                sites_of(curves, sites, response.space, response.totals.sites.shape[1])
+                sites_of(
+                    curves,
+                    response.in_own_columns(sites),
+                    response.space,
+                    response.totals.sites.shape[1],
+                )
             )
             shifts = _widened(self.embedding, curve.at(sites)), response.at(sites)
-        rows = _widened(self.embedding, align(curves.values, curves.sampling, self.grid)), shifts
-        shared = self.embedding, self.geometry, self.training, self.reach, self.level, self.floor
+        rows = _widened(self.embedding, align_new(curves, self.grid)), shifts
+        shared = (
+            self.embedding,
+            self.geometry,
+            self.training,
+            self.reach,
+            self.asymmetry,
+            self.floor,
+        )
         return _predict(rows, shared, recipe=self.recipe, capacity=self._capacity())
 
 
 def _widened(embedding: Embedding, values: Float[Array, "n N"]) -> AnyArray:
     """Curves padded as the training curves were."""
-    return pad(values, len(embedding.mean), 0, axis=1)
+    return pad(values, len(embedding.origin), 0, axis=1)
 
 
 def capacity(neighbours: int, training: Training, recipe: Recipe) -> int:
@@ -205,26 +234,65 @@ def as_points(values: Float[Array, "... N"], embedding: Embedding, geometry: Geo
     return Points(
         coordinates.T,
         embedding.scores(values).T,
+        jax.lax.stop_gradient(jnp.abs(values).max(-1)),
         values.T if geometry.needs_values else None,
         screen,
     )
 
 
-@staged
+def sort_keys(training: Training) -> list[Array]:
+    """Columns that order the curves whatever order they came in, the first deciding first."""
+    return [training.y, training.points.size]
+
+
 def cross_validate(
-    geometry: Geometry, training: Training, reach: Reach, *, recipe: Recipe, capacity: int
+    geometry: Geometry,
+    training: Training,
+    reach: Reach,
+    levels: Asymmetry,
+    *,
+    recipe: Recipe,
+    capacity: int,
 ) -> Float[Array, " c"]:
-    scored = scored_rows(len(training.y))
-    candidates = len(jax.tree.leaves(reach)[0])
+    """`ExpectileFit.cv_error` for each candidate."""
+    is_mean = recipe.power == 2 and is_concrete(levels) and np.all(np.asarray(levels.above) == 0.5)
+    scored = None if is_mean else _scored_levels(levels)
+    return _cross_validate(geometry, training, reach, scored, recipe=recipe, capacity=capacity)
+
+
+@compiled
+def _scored_levels(levels: Asymmetry) -> Asymmetry:
+    levels = jax.tree.map(jnp.ravel, levels)
+    if len(levels.above) <= _MOST_LEVELS_SCORED:
+        return levels
+    ranks = np.linspace(0, len(levels.above) - 1, _MOST_LEVELS_SCORED).round().astype(int)
+    return jax.tree.map(lambda side: side[jnp.argsort(levels.above)[ranks]], levels)
+
+
+@staged
+def _cross_validate(
+    geometry: Geometry,
+    training: Training,
+    reach: Reach,
+    levels: Asymmetry | None,
+    *,
+    recipe: Recipe,
+    capacity: int,
+) -> Float[Array, " c"]:
+    scored, weights = _scored(sort_keys(training), training.weights)
+    at_once = (
+        len(jax.tree.leaves(reach)[0]) if levels is None else 2 * (1 + len(training.resolution))
+    )
 
     def score(capacity: int) -> tuple[Array, ...]:
-        cost = (_search_cost(training) + candidates * capacity) // 4
+        cost = (_search_cost(training) + at_once * capacity) // 4
         return map_rows(
             held_out_errors,
             scored,
             geometry,
             training,
             reach,
+            levels,
             cost=cost,
             internal=True,
             recipe=recipe,
@@ -232,7 +300,13 @@ def cross_validate(
         )
 
     (errors,) = _with_room(score, capacity, len(training.y))
-    return _mean_error(errors, training.weights, scored)
+    return _mean_error(errors, weights, levels if recipe.power == 2 else None)
+
+
+@compiled
+def _scored(keys: list[Array], weights: Array) -> tuple[Array, Array]:
+    scored, counts = scored_rows(keys, weights > 0)
+    return scored, weights[scored] * counts
 
 
 def _with_room(
@@ -246,8 +320,11 @@ def _with_room(
 
 
 @compiled
-def _mean_error(errors: Array, weights: Array, scored: AnyArray) -> Array:
-    return weighted_mean(errors, weights[scored])
+def _mean_error(errors: Array, weights: Array, expectiles: Asymmetry | None) -> Array:
+    error = weighted_mean(jnp.where(weights[:, None] > 0, errors, 0), weights)
+    return (
+        error if expectiles is None else error * jnp.where(jnp.all(expectiles.above == 0.5), 2, 1)
+    )
 
 
 def _search_cost(training: Training) -> int:
@@ -280,7 +357,7 @@ def _predict_one(
     geometry: Geometry,
     training: Training,
     reach: Reach,
-    levels: Array,
+    levels: Asymmetry,
     floor: Array,
     **options: Any,
 ) -> tuple[Array, ...]:
@@ -288,13 +365,15 @@ def _predict_one(
     curve_trend, response_trend = (0, 0) if shifts is None else shifts
     values = values - curve_trend
     sound = ~jnp.isnan(values).any()
-    query = as_points(jnp.where(sound, values, embedding.mean), embedding, geometry)
+    query = as_points(jnp.where(sound, values, embedding.origin), embedding, geometry)
     predictions, converged, whole = predict_at(
-        query, geometry, training, reach, levels.reshape(-1), **options
+        query, geometry, training, reach, jax.tree.map(jnp.ravel, levels), **options
     )
-    predictions = jnp.where(sound, predictions + response_trend, jnp.nan).reshape(levels.shape)
+    predictions = jnp.where(sound, predictions + response_trend, jnp.nan).reshape(
+        levels.above.shape
+    )
     return (
         jnp.where(predictions < floor, floor, predictions),
-        converged.reshape(levels.shape) & sound,
+        converged.reshape(levels.above.shape) & sound,
         whole | ~sound,
     )

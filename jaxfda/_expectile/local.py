@@ -13,17 +13,21 @@ from .._numerics.ordering import at, kth_smallest
 from .._numerics.reductions import tally
 from .._numerics.sorting import sort
 from .._numerics.staging import settled
-from .neighbours import Geometry, Points, Training, guard, neighbourhood, weigh
+from .._numerics.tracing import Portable
+from .asymmetry import Asymmetry
+from .neighbours import Geometry, Neighbourhood, Points, Training, neighbourhood, weigh
+from .newton import fit_expectile
 from .problem import Problem
+from .simplex import fit_quantile
 
 
 class Recipe(NamedTuple):
     """The static choices of a fit."""
 
-    solver: Callable[[Problem, Array, Any], tuple[Array, Array]]
-    optimizer: Any
+    power: int
+    """Of the loss: 2 for expectiles, and 1 for quantiles."""
+    optimizer: Portable
     kernel: Kernel
-    guarded: bool
 
 
 class Reach(NamedTuple):
@@ -38,7 +42,7 @@ def predict_at(
     geometry: Geometry,
     training: Training,
     reach: Reach,
-    levels: Float[Array, " m"],
+    levels: Asymmetry,
     *,
     recipe: Recipe,
     capacity: int,
@@ -53,18 +57,27 @@ def predict_at(
         squared_radius = kth_smallest(near.squared, reach.neighbours)
         sound &= reach.neighbours <= usable.sum()
     weights = weigh(near, squared_radius, recipe.kernel, reach.neighbours is not None)
-    problem = Problem.of(near.offsets, near.y, weights, training.resolution)
-    known = jnp.where(levels > 0, levels, 0.5)
-    predictions, converged = jax.lax.map(
-        lambda level: recipe.solver(problem, level, recipe.optimizer), known
-    )
-    if recipe.guarded:
-        predictions = guard(predictions, near, weights)
-    if len(levels) > 1:  # Rearrangement: the k-th lowest level gets the k-th lowest prediction.
-        order = jnp.argsort(jnp.where(levels > 0, predictions, jnp.inf))
-        predictions = predictions[order[jnp.argsort(jnp.argsort(levels))]]
-    valid = sound & (weights.sum() > 0) & (levels > 0)
+    predictions, converged = _solve(near, weights, levels, recipe.power, recipe.optimizer.value)
+    valid = sound & (weights.sum() > 0) & (levels.above > 0)
     return jnp.where(valid, predictions, jnp.nan), converged & valid, near.whole | ~sound
+
+
+def _solve(
+    near: Neighbourhood, weights: Float[Array, " k"], levels: Asymmetry, power: int, optimizer: Any
+) -> tuple[Float[Array, " m"], Bool[Array, " m"]]:
+    """Eq. 6 at each level, and whether each solve converged."""
+    solver: Callable = fit_expectile if power == 2 else fit_quantile
+    # A quantile fit passes through some of the points, and a small change of weights keeps it there.
+    weights = weights if power == 2 else jax.lax.stop_gradient(weights)
+    problem = Problem.of(near.offsets, near.y, weights, near.resolution)
+    known = Asymmetry(*(jnp.where(levels.above > 0, side, 0.5) for side in levels))
+    predictions, converged = jax.lax.map(lambda level: solver(problem, level, optimizer), known)
+    if (
+        len(predictions) > 1
+    ):  # Rearrangement: the k-th lowest level gets the k-th lowest prediction.
+        order = jnp.argsort(jnp.where(levels.above > 0, predictions, jnp.inf))
+        predictions = predictions[order[jnp.argsort(jnp.argsort(levels.above / levels.below))]]
+    return predictions, converged
 
 
 def held_out_errors(
@@ -72,12 +85,14 @@ def held_out_errors(
     geometry: Geometry,
     training: Training,
     reach: Reach,
+    levels: Asymmetry | None,
     *,
     recipe: Recipe,
     capacity: int,
 ) -> tuple[Float[Array, " c"], Bool[Array, ""]]:
-    """A curve's squared error at level 0.5, predicted without its group, for every candidate at
-    once.
+    """A curve's mean loss over the levels, predicted without its group, for every candidate at once.
+
+    No levels means the expectile at 0.5, and its squared error.
     """
     usable = (training.weights > 0) & (training.groups != training.groups[row])
     largest = 0 if reach.neighbours is None else reach.neighbours.max()
@@ -86,17 +101,42 @@ def held_out_errors(
         squared_radii = reach.bandwidth**2  # pyright: ignore
     else:
         ranks = jnp.minimum(reach.neighbours, tally(near.squared < jnp.inf).astype(int))
-        # Sorting serves many ranks at once, but has no derivative; a chosen k needs none.
+        # Sorting serves many ranks at once.
         squared_radii = (
             at(sort(near.squared), ranks - 1)
             if len(ranks) > 1
             else kth_smallest(near.squared, ranks[0])[None]
         )
-    weights = settled(weigh(near, squared_radii, recipe.kernel, reach.neighbours is not None))
+    by_rank, own = reach.neighbours is not None, training.y[row]
+    # A curve with no neighbour is charged the error of the overall mean.
+    alone = own - weighted_mean(training.y, training.weights)
 
-    # Level 0.5 is least squares, so one product gives every candidate's normal equations.
-    own = training.y[row]
-    columns = [*jnp.where(near.weights > 0, near.offsets, 0), near.y - own]
+    def weights(squared_radius: Array) -> Array:
+        return weigh(near, squared_radius, recipe.kernel, by_rank)
+
+    def loss(squared_radius: Array) -> Array:
+        assert levels is not None
+        kernel = settled(weights(squared_radius))
+        predictions, _ = _solve(near, kernel, levels, recipe.power, None)
+        return levels.loss(
+            jnp.where(kernel.sum() > 0, own - predictions, alone), recipe.power
+        ).mean()
+
+    if levels is None:
+        residuals, total = _least_squares(near, own, settled(jax.vmap(weights)(squared_radii)))
+        errors = jnp.where(total > 0, residuals, alone) ** 2
+    else:
+        errors = jax.lax.map(loss, squared_radii)
+    return errors, near.whole | (training.weights[row] == 0)
+
+
+def _least_squares(
+    near: Neighbourhood, own: Array, weights: Float[Array, "c k"]
+) -> tuple[Float[Array, " c"], Float[Array, " c"]]:
+    """Each candidate's residual at level 0.5, and its total weight. One product gives all their
+    normal equations.
+    """
+    columns = [*jnp.where(near.weights[None] > 0, near.offsets, 0), own - near.y]
     count = len(columns) - 1
     pairs = [(i, j) for i in range(count + 1) for j in range(min(i + 1, count))]
     terms = jnp.stack(
@@ -112,14 +152,8 @@ def held_out_errors(
         [[covariance[i, j] for j in range(i + 1)] for i in range(count)],
         [covariance[count, j] for j in range(count)],
         [
-            jnp.maximum(training.resolution[j] ** 2, rank_tolerance() * means[j] ** 2)
+            jnp.maximum(near.resolution[j] ** 2, rank_tolerance() * means[j] ** 2)
             for j in range(count)
         ],
     )
-    error = means[-1] - sum(slope * offset for slope, offset in zip(slopes, means, strict=False))
-    if recipe.guarded:
-        error = guard(error, near._replace(y=columns[-1]), weights)
-    # A curve with no neighbour is charged the error of the overall mean.
-    return jnp.where(
-        total > 0, error, weighted_mean(training.y, training.weights) - own
-    ) ** 2, near.whole | (training.weights[row] == 0)
+    return means[-1] - sum(slope * x for slope, x in zip(slopes, means, strict=False)), total

@@ -10,35 +10,37 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
-from .._curves.alignment import align, common_grid
+from .._curves.alignment import align, align_new, common_grid
 from .._curves.curves import Curves, as_curves
 from .._numerics.arrays import AnyArray, eagerly, epsilon, is_concrete, numpy_for, on_cpu, own, view
 from .._numerics.checks import as_count, check_size
 from .._numerics.chunks import map_rows
 from .._numerics.components import principal_axes
-from .._numerics.linear import contract, ratio, root, weighted_mean
+from .._numerics.linear import contract, extent, nearest_zero, ratio, root, weighted_mean
 from .._numerics.padding import pad
 from .._numerics.precise import Precise
 from .._numerics.staging import compiled, settled
 from .splines import derivative_basis
 
+_MOST_COMPONENTS = 2**12
+
 
 class Embedding(NamedTuple):
     """A metric as learnt from training curves."""
 
-    mean: Float[Array, " N"]
+    origin: Float[Array, " N"]
     transform: Float[Array, " N"] | Float[Array, "N d"]
     """Takes a centred curve to its coordinates: a weight for each time, or a matrix."""
     axes: Float[Array, "N q"]
     """Takes a centred curve to its principal scores."""
     resolution: Float[Array, " q"]
-    """The rounding error of those scores."""
+    """The rounding error of those scores, for a curve whose largest reading is 1."""
 
     def coordinates(self, values: Float[Array, "... N"]) -> Float[Array, "... d"]:
-        return _apply(values - self.mean, self.transform)
+        return _apply(values - jnp.broadcast_to(self.origin, values.shape), self.transform)
 
     def scores(self, values: Float[Array, "... N"]) -> Float[Array, "... q"]:
-        return _apply(values - self.mean, self.axes)
+        return _apply(values - jnp.broadcast_to(self.origin, values.shape), self.axes)
 
 
 class Metric(eqx.Module):
@@ -71,7 +73,7 @@ class Metric(eqx.Module):
             "Compare a part of the curves at a time.",
         )
         grid = common_grid(training.sampling)
-        rows, columns = (align(batch.values, batch.sampling, grid) for batch in (training, curves))
+        rows, columns = align(training.values, training.sampling, grid), align_new(curves, grid)
         embedding = embed(self, prepare_grid(self, grid, grid.shape[0]), rows, None, axes=0)
         return map_rows(
             _distances_to, rows, embedding, _points(columns, embedding), cost=len(columns)
@@ -96,7 +98,7 @@ class PCAMetric(Metric):
     """
 
     components: int = eqx.field(
-        static=True, default=3, converter=lambda x: as_count(x, "components", 1)
+        static=True, default=3, converter=lambda x: as_count(x, "components", 1, _MOST_COMPONENTS)
     )
     centre: bool = eqx.field(static=True, default=True)
 
@@ -147,7 +149,7 @@ class DerivativeMetric(Metric):
         # A mode of pure noise exceeds its expected variance by four standard errors too rarely to
         # matter.
         signal = variance > noise * (1 + 4 * jnp.sqrt(2 / jnp.maximum(used.sum() - 1, 1)))
-        transform = modes * roughness * jnp.where(signal, 1 - ratio(noise, variance), 0)
+        transform = modes * (roughness * jnp.where(signal, 1 - ratio(noise, variance), 0))[None]
         return transform, _axes(transform, centred, axes)
 
 
@@ -168,8 +170,8 @@ def embed(
     values = jnp.where(used[:, None], values, 0)
     transform, directions = metric.learn(prepared, values, used, axes)
     lengths = jnp.linalg.norm(jax.lax.stop_gradient(directions), axis=0)
-    resolution = 4 * epsilon() * jax.lax.stop_gradient(jnp.abs(values).max()) * lengths
-    return Embedding(weighted_mean(values, used * 1.0), transform, directions, resolution)
+    origin = nearest_zero(*extent(values, used))
+    return Embedding(origin, transform, directions, 4 * epsilon() * lengths)
 
 
 def squared_distances(points: Float[Array, "d n"], query: Float[Array, " d"]) -> Float[Array, " n"]:
@@ -204,12 +206,14 @@ def _distances_to(values: Array, embedding: Embedding, points: Array) -> Array:
 
 def _apply(values: Array, transform: Array) -> Array:
     return (
-        values * transform if transform.ndim == 1 else contract("...i,ij->...j", values, transform)
+        values * jnp.broadcast_to(transform, values.shape)
+        if transform.ndim == 1
+        else contract("...i,ij->...j", values, transform)
     )
 
 
 def _centred(values: Array, used: Array) -> Array:
-    return jnp.where(used[:, None], values - weighted_mean(values, used * 1.0), 0)
+    return jnp.where(used[:, None], values - weighted_mean(values, used * 1.0)[None], 0)
 
 
 def _axes(transform: Array, data: Array, count: int) -> Array:

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
@@ -13,7 +14,6 @@ from .._numerics.kernels import Kernel
 from .._numerics.linear import contract, ratio
 from .._numerics.ordering import at, kth_bounds, pick
 from .._numerics.records import Record
-from .._numerics.reductions import greatest, least
 from .._numerics.staging import settled
 from .._numerics.tracing import Traced
 from .metrics import squared_distances
@@ -33,6 +33,8 @@ class Points(NamedTuple):
 
     coordinates: Float[Array, "d *n"]
     scores: Float[Array, "q *n"]
+    size: Float[Array, "*n"]
+    """The largest reading, which sets the scores' rounding error."""
     values: Float[Array, "N *n"] | None
     """Kept only for users' own functions."""
     screen: Screen | None
@@ -49,6 +51,9 @@ class Training(NamedTuple):
     weights: Float[Array, " n"]
     groups: Int[Array, " n"]
     resolution: Float[Array, " q"]
+    """The rounding error of the scores of a curve of size 1."""
+    size: Float[Array, ""]
+    """That of a typical curve."""
 
 
 class Geometry(Record):
@@ -79,6 +84,8 @@ class Neighbourhood(NamedTuple):
     offsets: Float[Array, "q k"]
     y: Float[Array, " k"]
     weights: Float[Array, " k"]
+    resolution: Float[Array, " q"]
+    """Offsets that vary by less than this are only rounding."""
     whole: Bool[Array, ""]
     """False if so many curves are tied that they did not all fit."""
 
@@ -95,6 +102,7 @@ def neighbourhood(
     fit.
     """
     points, y, weights = training.points, training.y, training.weights
+    resolution = training.resolution * jnp.maximum(query.size, training.size)
     if points.screen is not None and 2 * capacity < len(y):
         index, found, squared = _screened(points.screen, query.coordinates, usable, count, capacity)
     else:
@@ -105,6 +113,7 @@ def neighbourhood(
                 geometry.offsets(points, query),
                 y,
                 jnp.where(usable, weights, 0),
+                resolution,
                 jnp.array(True),
             )
         index, found = _within(squared, kth_bounds(squared, count, capacity - 1)[1], capacity)
@@ -112,7 +121,9 @@ def neighbourhood(
     held = index < len(y)
     squared, weights = jnp.where(held, squared, jnp.inf), jnp.where(held, at(weights, index), 0)
     offsets = geometry.offsets(points.take(index), query)
-    return Neighbourhood(*settled((squared, offsets, at(y, index), weights)), found <= capacity)
+    return Neighbourhood(
+        *settled((squared, offsets, at(y, index), weights)), resolution, found <= capacity
+    )
 
 
 def _within(squared: Array, bound: Array, capacity: int) -> tuple[Array, Array]:
@@ -137,7 +148,7 @@ def _screened(
     index, found = _within(at_most - 2 * slack, bound, capacity)
 
     def measure(some: Array) -> Array:
-        return jnp.sum((jnp.take(screen.rows, some, 0, mode="clip") - query) ** 2, -1)
+        return jnp.sum((jnp.take(screen.rows, some, 0, mode="clip") - query[None]) ** 2, -1)
 
     return (
         index,
@@ -147,14 +158,13 @@ def _screened(
 
 
 def weigh(
-    near: Neighbourhood, squared_radius: Float[Array, "*c"], kernel: Kernel, by_rank: bool
-) -> Float[Array, "*c k"]:
+    near: Neighbourhood, squared_radius: Float[Array, ""], kernel: Kernel, by_rank: bool
+) -> Float[Array, " k"]:
     """Kernel weights, all zero if no curve is near.
 
     If the radius is the distance to a neighbour and none is closer, as among duplicates, those at
     the radius share the weight equally: the limit of a radius that shrinks to theirs.
     """
-    squared_radius = squared_radius[..., None]
     present = near.weights > 0
     relative = jnp.where(present, near.squared, 0) * ratio(1, squared_radius)
     weights = kernel.of_square(relative)
@@ -174,20 +184,37 @@ def weigh(
     return weights * near.weights
 
 
-def guard(prediction: Array, near: Neighbourhood, weights: Float[Array, "*c k"]) -> Array:
-    """Keep a prediction within half their range of the responses that it was made from."""
-    low = least(jnp.where(weights > 0, near.y, jnp.inf))
-    high = greatest(jnp.where(weights > 0, near.y, -jnp.inf))
-    low, high = jnp.where(low <= high, low, 0), jnp.where(low <= high, high, 0)
-    low, high = low - (high - low) / 2, high + (high - low) / 2
-    return jnp.where(prediction < low, low, jnp.where(prediction > high, high, prediction))
-
-
 def _tie() -> float:
     """Squared distances closer than this share are equal but for rounding."""
     return epsilon() ** 0.6
 
 
-def _against(function: Pairwise, points: Points, query: Points) -> Array:
+def _against(function: Traced, points: Points, query: Points) -> Array:
     assert points.values is not None and query.values is not None
-    return jax.vmap(function, (1, None))(points.values, query.values)
+    return _pairs(function, points.values, query.values)
+
+
+def _plain_pairs(function: Traced, values: Float[Array, "N n"], query: Float[Array, " N"]) -> Array:
+    return jax.vmap(function, (1, None))(values, query)
+
+
+_pairs = eqx.filter_custom_jvp(_plain_pairs)
+
+
+@_pairs.def_jvp
+def _pairs_tangent(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
+    """Where a user's function has no derivative, as a root has none at zero, it gets zero.
+
+    Masking would not do, since 0 × NaN is NaN. Such a pair is computed on a stand-in instead.
+    """
+    fixed = jax.lax.stop_gradient(primals)
+    probe = jax.tree.map(jnp.ones_like, tangents)
+    result, change = eqx.filter_jvp(_plain_pairs, fixed, probe)
+    smooth = jnp.isfinite(change).reshape(len(change), -1).all(1)
+
+    def masked(function: Traced, values: Array, query: Array) -> Array:
+        stand_in = values[:, jnp.argmax(smooth), None]
+        found = _plain_pairs(function, jnp.where(smooth[None], values, stand_in), query)
+        return jnp.where(smooth.reshape(-1, *[1] * (found.ndim - 1)), found, result)
+
+    return eqx.filter_jvp(masked, primals, tangents)

@@ -12,6 +12,7 @@ from .._numerics.arrays import epsilon
 from .._numerics.descent import Walk, largest, with_step_halving
 from .._numerics.linear import solve_normal
 from .._numerics.reductions import masked_sum
+from .asymmetry import Asymmetry
 from .problem import Problem
 
 
@@ -31,14 +32,12 @@ _DAMPED_NEWTON = with_step_halving(
 
 
 def _evaluate(
-    problem: Problem, level: Array, coefficients: Array
+    problem: Problem, level: Asymmetry, coefficients: Array
 ) -> tuple[Array, Array, dict[str, Any]]:
     residuals = problem.residuals(coefficients)
     # This scaling keeps the curvature near 1 at any level, so one learning rate suits them all.
-    unit = 1 / jax.lax.stop_gradient(jnp.sqrt(level * (1 - level)))
-    weights = jnp.where(
-        residuals > 0, problem.weights * (level * unit), problem.weights * ((1 - level) * unit)
-    )
+    unit = 1 / jax.lax.stop_gradient(jnp.sqrt(level.above * level.below))
+    weights = problem.weights * Asymmetry(level.above * unit, level.below * unit).weigh(residuals)
     columns = [1, *problem.regressors[1:]]
     total = functools.partial(masked_sum, weights > 0)
     hessian = [[total(weights * a * b) for b in columns[: i + 1]] for i, a in enumerate(columns)]
@@ -47,7 +46,7 @@ def _evaluate(
 
 
 def fit_expectile(
-    problem: Problem, level: Float[Array, ""], optimizer: optax.GradientTransformation | None
+    problem: Problem, level: Asymmetry, optimizer: optax.GradientTransformation | None
 ) -> tuple[Float[Array, ""], Bool[Array, ""]]:
     """The prediction, and whether the optimiser reached the minimiser."""
     fixed = jax.lax.stop_gradient((problem, level))
@@ -62,13 +61,24 @@ def fit_expectile(
         else Walk(optimizer, finished, 5000)
     )
     result = walk.run(functools.partial(_evaluate, *fixed), walk.begin(fixed[0].least_squares()))
-    # At the solution, coefficients move as the gradient's zero does.
-    coefficients = jax.lax.custom_root(
-        lambda coefficients: _evaluate(problem, level, coefficients)[1],
-        result.point,
-        solve=lambda _, found: found,
-        tangent_solve=lambda linear, change: _solve(
-            [list(row) for row in jax.jacfwd(linear)(jnp.zeros_like(change))], change
-        ),
-    )
-    return problem.predict(coefficients), result.converged
+    return problem.predict(_minimiser(problem, level, result.point)), result.converged
+
+
+@jax.custom_jvp
+def _minimiser(problem: Problem, level: Asymmetry, found: Array) -> Array:
+    return found
+
+
+@_minimiser.defjvp
+def _minimiser_tangent(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
+    """While no residual changes sign the loss is quadratic, so one Newton step from `found` is the
+    minimiser of any nearby problem. Its derivatives, of every order, are the minimiser's.
+    """
+    *given, found = primals
+
+    def step(problem: Problem, level: Asymmetry) -> Array:
+        _, gradient, extras = _evaluate(problem, level, found)
+        return -_solve(extras["hessian"], gradient)
+
+    moved, tangent = jax.jvp(step, tuple(given), tangents[:2])
+    return found + (moved - jax.lax.stop_gradient(moved)), tangent

@@ -6,8 +6,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from .._numerics.linear import rank_tolerance, ratio, root
-from .._numerics.reductions import first
+from .._numerics.linear import extent, nearest_zero, rank_tolerance, ratio, root
 
 
 class Problem(NamedTuple):
@@ -50,9 +49,10 @@ class Problem(NamedTuple):
             basis.append(column * unit)
             query.append(position * unit)
 
-        centre = jax.lax.stop_gradient(y[first(weights == weights.max())])
+        centre = nearest_zero(*extent(y, weights > 0))
         deviations = jnp.where(weights > 0, y - centre, 0)
-        scale = jax.lax.stop_gradient(jnp.sum(weights * jnp.abs(deviations)))
+        scale = jnp.sum(weights * jnp.abs(deviations - jnp.sum(weights * deviations)))
+        scale = jax.lax.stop_gradient(scale)
         scale = jnp.where(scale > 0, scale, 1)
         return Problem(basis, deviations * (1 / scale), weights, jnp.stack(query), centre, scale)
 

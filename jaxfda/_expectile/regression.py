@@ -1,6 +1,7 @@
 """Local linear expectile and quantile regression of a number on a curve."""
 
-from collections.abc import Callable
+import dataclasses
+import functools
 from typing import Any
 
 import jax
@@ -11,8 +12,7 @@ from jaxtyping import Array
 
 from .._curves.alignment import align, common_grid
 from .._curves.curves import Curves, as_curves
-from .._curves.pairing import in_curve_order
-from .._curves.tables import id_column
+from .._curves.pairing import companion, groups_of, in_curve_order, or_labels_of
 from .._numerics.arrays import eagerly, float_type, is_concrete, own, to_jax, view
 from .._numerics.checks import (
     as_count,
@@ -28,16 +28,18 @@ from .._numerics.checks import (
 )
 from .._numerics.kernels import as_kernel
 from .._numerics.labels import Labels, group_codes
+from .._numerics.linear import extent
+from .._numerics.ordering import median
 from .._numerics.padding import blanked, has_nan, pad, padded_length
+from .._numerics.precise import check_resolved
 from .._numerics.staging import compiled
-from .._numerics.tracing import Traced
+from .._numerics.tracing import Portable, Traced
+from .asymmetry import Asymmetry
 from .fit import ExpectileFit, Selection, Trends, as_points, capacity, cross_validate
 from .local import Reach, Recipe
 from .metrics import L2Metric, Metric, PCAMetric, embed, prepare_grid
 from .neighbours import Geometry, Pairwise, Training
-from .newton import fit_expectile
-from .simplex import fit_quantile
-from .trend import as_space, fit_trend, sites_of
+from .trend import as_space, coordinate_names, fit_trend, sites_of
 
 _MOST_SLOPES = 12
 _CANDIDATES = 20
@@ -68,9 +70,9 @@ def expectile_regression(
     Σᵢ K(d(x, Xᵢ)/λ) `expectile_loss`(Yᵢ − β₁ − β₂ α(Xᵢ, x), level), eq. 6 of Laksaci et al. (2023).
     Derivatives in the responses, curves, bandwidth and level are taken at the solution.
 
-    With neither `neighbours` nor `bandwidth`, k is cross-validated, and predictions are guarded:
-    they stay within half their range of the neighbours' responses, and are not negative unless
-    some training response is.
+    With neither `neighbours` nor `bandwidth`, k is chosen by the held-out loss at the levels asked
+    for. Responses that come down to zero but never pass it, as counts do, then get no negative
+    prediction.
 
     Args:
         curves: The predictors. Missing readings, and curves with their own times, are brought to
@@ -87,9 +89,10 @@ def expectile_regression(
         kernel: As in `smooth`.
         sites: `(n, d)` coordinates. Curves and responses are then detrended over space first, and
             `predict` adds the response's trend back.
-        groups: A label for each curve. Cross-validation and bands hold out whole groups.
+        groups: A label for each curve. Cross-validation and bands hold out whole groups. Ids in
+            several parts are grouped as in `global_frechet`.
         weights: A non-negative weight for each curve.
-        optimizer: Any optax optimiser, in place of the default damped Newton steps. It sees a
+        optimizer: An optax optimiser, as in `tune`, in place of the default damped Newton steps. It sees a
             standardised problem, so its learning rate does not depend on the data's units.
         locating: α, in place of `slopes`: a JAX function of a training curve's values and x's,
             giving a number or a vector.
@@ -104,7 +107,7 @@ def expectile_regression(
         >>> print(fit.predict(june[-1]).round())
         [[94. 98.]]
     """
-    return _regress(fit_expectile, **locals())
+    return _regress(2, **locals())
 
 
 def quantile_regression(
@@ -131,17 +134,18 @@ def quantile_regression(
     curvature; an `optimizer` only chooses where it starts. The fit passes through
     `slopes` + 1 training points, so its derivatives in the level and the bandwidth are zero.
     """
-    return _regress(fit_quantile, **locals())
+    return _regress(1, **locals())
 
 
-def _regress(solver: Callable, curves: Curves, y: Any, level: Any, **options: Any) -> ExpectileFit:
+def _regress(power: int, curves: Curves, y: Any, level: Any, **options: Any) -> ExpectileFit:
     curves = as_curves(curves)
     level = as_share(level, "level")
     if level.ndim > 1 or level.size == 0:
         raise ValueError(f"`level` must be a number or a vector, but has shape {level.shape}.")
     grid = common_grid(curves.sampling)
-    values, y, weights, groups, count = _rows(
-        curves,
+    asymmetry, labels = Asymmetry.of(level), or_labels_of(curves.labels, y)
+    values, y, weights, groups, complete, count = _rows(
+        labels,
         align(curves.values, curves.sampling, grid),
         y,
         options["weights"],
@@ -152,9 +156,12 @@ def _regress(solver: Callable, curves: Curves, y: Any, level: Any, **options: An
     trends = None
     if options["sites"] is not None:
         space = as_space("gaussian", options["site_distance"])
-        sites = sites_of(curves, options["sites"], space)
+        names = coordinate_names(options["sites"], labels)
+        sites = sites_of(dataclasses.replace(curves, labels=labels), options["sites"], space)
         pairs = zip((values, y), options["site_bandwidths"], strict=True)
-        trends = Trends(*(fit_trend(sites, x, weights, bandwidth, space) for x, bandwidth in pairs))
+        trends = Trends(
+            *(fit_trend(sites, x, weights, bandwidth, space, names) for x, bandwidth in pairs)
+        )
         values, y = (trend.residuals() for trend in trends)
 
     metric, geometry = _as_geometry(options["metric"], options["locating"], values.shape[1])
@@ -168,12 +175,14 @@ def _regress(solver: Callable, curves: Curves, y: Any, level: Any, **options: An
     resolution = embedding.resolution
     if geometry.locating is not None:
         resolution = to_jax(np.zeros(jax.eval_shape(geometry.locating, values[0], values[0]).size))
-    training = Training(as_points(values, embedding, geometry), y, weights, groups, resolution)
+    points = as_points(values, embedding, geometry)
+    training = Training(points, y, weights, groups, resolution, _typical(points.size, weights))
 
     reach, candidates = _as_reach(
         options["neighbours"], options["bandwidth"], count, len(resolution)
     )
-    recipe = Recipe(solver, options["optimizer"], as_kernel(options["kernel"]), reach is None)
+    recipe = Recipe(power, Portable(options["optimizer"]), as_kernel(options["kernel"]))
+    floor = _floor(given, weights) if reach is None else own(-np.inf)
     selection, most = None, max(candidates, default=0)
     if reach is None:
         if is_concrete(weights) and len(np.unique(np.asarray(groups)[np.asarray(weights) > 0])) < 2:
@@ -182,19 +191,13 @@ def _regress(solver: Callable, curves: Curves, y: Any, level: Any, **options: An
                 "instead."
             )
         tried = Reach(to_jax(np.array(candidates)), None)
-        fixed = (
-            (geometry, training)
-            if is_concrete((geometry, training))
-            else jax.lax.stop_gradient((geometry, training))
-        )
-        errors = cross_validate(
-            *fixed, tried, recipe=recipe, capacity=capacity(most, training, recipe)
-        )
+        fixed = geometry, training, tried, asymmetry
+        fixed = jax.tree.map(lambda x: x if is_concrete(x) else jax.lax.stop_gradient(x), fixed)
+        errors = cross_validate(*fixed, recipe=recipe, capacity=capacity(most, training, recipe))
         selection = Selection(to_jax(np.array(candidates)), errors)
         reach = Reach(_best(*selection), None)
-    floor = _floor(given, weights) if recipe.guarded else own(-np.inf)
     return ExpectileFit(
-        to_jax(level),
+        asymmetry,
         selection,
         trends,
         reach,
@@ -202,26 +205,25 @@ def _regress(solver: Callable, curves: Curves, y: Any, level: Any, **options: An
         embedding,
         geometry,
         training,
+        complete,
         floor,
         recipe,
+        len(curves),
         most,
         curves.time_unit,
     )
 
 
 def _rows(
-    curves: Curves, values: Array, y: Any, weights: Any, groups: Any
-) -> tuple[Array, Array, Array, Array, int]:
-    """The training rows, padded, and how many of them count."""
-    count, labels = len(curves), curves.labels
+    labels: Labels, values: Array, y: Any, weights: Any, groups: Any
+) -> tuple[Array, Array, Array, Array, Array, int]:
+    """The training rows, padded; which of them are complete; and how many count."""
+    count = len(labels)
+    weights = as_weights(companion(weights, y, labels, "weights"), count)
+    groups = groups_of(groups, y, labels)
     y = one_each(as_numbers(in_curve_order(y, labels, "y"), "y"), count, "y")
     y = without_infinity(y, "y")
-    weights = as_weights(in_curve_order(weights, labels, "weights"), count)
-    groups = (
-        id_column(labels, groups)
-        if isinstance(groups, str)
-        else in_curve_order(groups, labels, "groups")
-    )
+    check_resolved(y[None], "y", lambda _: "all")
     no_curve, no_response = has_nan(values), has_nan(y)
     usable = _warn_of_missing(np.union1d(flagged(no_curve), flagged(no_response)), labels)
     if is_concrete(weights):
@@ -229,8 +231,10 @@ def _rows(
     size = padded_length(values, 0)
     with eagerly((values, y)):
         empty = no_curve | no_response
-    rows = blanked((values, own(y), weights), empty, size)
-    return *rows, pad(group_codes(groups, count), size, 0), int(usable.sum())
+    values, y, weights, complete = blanked(
+        (values, own(y), weights, np.ones(count, float_type())), empty, size
+    )
+    return values, y, weights, pad(group_codes(groups, count), size, 0), complete, int(usable.sum())
 
 
 def _warn_of_missing(empty: np.ndarray, labels: Labels) -> np.ndarray:
@@ -244,7 +248,17 @@ def _warn_of_missing(empty: np.ndarray, labels: Labels) -> np.ndarray:
 
 @compiled
 def _floor(y: Array, weights: Array) -> Array:
-    return jnp.where(jnp.any((y < 0) & (weights > 0)), -jnp.inf, jnp.zeros(()))
+    """Zero, if the responses show it to be a bound by coming close to it from above."""
+    y, weights = jax.lax.stop_gradient((y, weights))
+    least = extent(y, weights > 0)[0]
+    return jnp.where(
+        (least >= 0) & (least <= 0.05 * median(jnp.abs(y), weights > 0)), jnp.zeros(()), -jnp.inf
+    )
+
+
+@compiled
+def _typical(sizes: Array, weights: Array) -> Array:
+    return jnp.nan_to_num(median(sizes, weights > 0))
 
 
 @compiled
@@ -262,12 +276,16 @@ def _as_geometry(metric: Any, locating: Any, length: int) -> tuple[Metric, Geome
                 f"values{', or a metric such as `PCAMetric()`' * (name == 'metric')}."
             )
         curve = jax.ShapeDtypeStruct((length,), float_type())
-        return Traced.of(lambda a, b: jnp.asarray(function(a, b), float), curve, curve)
+        return Traced.with_derivatives(functools.partial(_as_floats, function), curve, curve)
 
     if metric is None or isinstance(metric, Metric):
         return metric or PCAMetric(), Geometry(None, traced(locating, "locating"))
     # A user's metric has no axes of its own, so slopes follow those of L².
     return L2Metric(), Geometry(traced(metric, "metric"), traced(locating, "locating"))
+
+
+def _as_floats(function: Pairwise, a: Array, b: Array) -> Array:
+    return jnp.asarray(function(a, b), float)
 
 
 def _as_reach(
@@ -280,7 +298,7 @@ def _as_reach(
         return Reach(None, to_jax(as_scalar(as_positive(bandwidth, "bandwidth"), "bandwidth"))), []
     if neighbours is None:
         least = min(5 * (slopes + 1), count)
-        most = max(min(count // 2, _MOST_NEIGHBOURS_TRIED), least)
+        most = max(min(count, _MOST_NEIGHBOURS_TRIED), least)
         return None, np.geomspace(least, most, _CANDIDATES).round().astype(int).tolist()
     given = [
         as_count(k, "neighbours", 1) for k in (neighbours if np.ndim(neighbours) else [neighbours])

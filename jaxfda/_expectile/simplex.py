@@ -15,15 +15,19 @@ from jaxtyping import Array, Bool, Float, Int
 from .._numerics.arrays import epsilon
 from .._numerics.descent import Walk, largest
 from .._numerics.linear import contract, inverse
-from .._numerics.ordering import kth_smallest
+from .._numerics.ordering import at, kth_smallest
 from .._numerics.reductions import first
+from .._numerics.sorting import sort
+from .._numerics.staging import settled
+from .asymmetry import Asymmetry
 from .problem import Problem
 
 
 class _Vertex(NamedTuple):
     edges: Float[Array, "p k"]
     """How each fitted value rises as one held point's does, while the others stay."""
-    residuals: Float[Array, " k"]
+    heights: Float[Array, " p"]
+    """The multiple of each edge that the fit holds: for a held point, its response."""
     held: Int[Array, " p"]
     """The points fitted exactly; −1 until one has been found."""
     optimal: Bool[Array, ""]
@@ -31,7 +35,7 @@ class _Vertex(NamedTuple):
 
 
 def fit_quantile(
-    problem: Problem, level: Float[Array, ""], optimizer: optax.GradientTransformation | None
+    problem: Problem, level: Asymmetry, optimizer: optax.GradientTransformation | None
 ) -> tuple[Float[Array, ""], Bool[Array, ""]]:
     """The prediction, and whether the walk reached an optimal vertex."""
     start = jax.lax.stop_gradient(problem).least_squares()
@@ -45,12 +49,15 @@ def fit_quantile(
     weights, identified = fixed.weights, jnp.any(regressors != 0, -1)
 
     def pivot(vertex: _Vertex) -> _Vertex:
-        edges, residuals, held = vertex[:3]
-        pull = weights * jnp.where(residuals > 0, level, jnp.where(residuals < 0, level - 1, 0))
-        gain, own = jnp.sum(edges * pull, -1), jnp.where(held >= 0, weights[held], 0)
+        edges, heights, held = vertex[:3]
+        # Residuals are found afresh, so that a start far from the solution leaves no rounding.
+        free = (jnp.arange(size)[None] != held[:, None]).all(0)
+        residuals = jnp.where(free, jittered - sum(map(jnp.multiply, heights, edges)), 0)
+        pull = weights * level.weigh(residuals) * jnp.sign(residuals)
+        gain, own = jnp.sum(edges * pull[None], -1), jnp.where(held >= 0, weights[held], 0)
         # The rates at which the loss falls as each held point's fit rises, and as it drops.
-        rates = jnp.stack([gain - own * (1 - level), -gain - own * level])
-        rounding = 16 * epsilon() * jnp.sum(jnp.abs(edges * pull), -1)
+        rates = jnp.stack([gain - own * level.below, -gain - own * level.above])
+        rounding = 16 * epsilon() * jnp.sum(jnp.abs(edges * pull[None]), -1)
         urgency = jnp.where(
             identified, jnp.where(held < 0, jnp.inf, rates.max(0) - rounding), -jnp.inf
         )
@@ -64,21 +71,19 @@ def fit_quantile(
         stop = kth_smallest(distance, rates[:, released].max(), weights * jnp.abs(edge))
         taken = first(distance == stop)
         edge /= edge[taken]
-        edges = (edges - edges[:, taken, None] * edge).at[released].set(edge)
-        residuals = (residuals - residuals[taken] * edge).at[taken].set(0)
+        edges = (edges - edges[:, taken, None] * edge[None]).at[released].set(edge)
         optimal = (urgency[released] <= 0) | ~ahead.any()
         moved = (
             edges.at[:, taken].set(jnp.arange(count) == released),
-            residuals,
+            heights.at[released].set(jittered[taken]),
             held.at[released].set(taken),
         )
         return _Vertex(*moved[:2], jnp.where(optimal, held, moved[2]), optimal, vertex.steps + 1)
 
-    # Ties would let the walk stall, so it runs on slightly jittered responses.
-    jitter = epsilon() ** 0.65 * np.random.default_rng(0).uniform(-1, 1, size)
+    median, jittered = _jittered(fixed.response, weights > 0)
     initial = _Vertex(
         jnp.stack(fixed.regressors),
-        fixed.residuals(start) + jitter,
+        start.at[0].add(-median),
         jnp.full(count, -1, jnp.int32),
         jnp.array(False),
         jnp.array(0),
@@ -94,16 +99,28 @@ def fit_quantile(
     return problem.predict(coefficients), vertex.optimal & jnp.all(found == identified)
 
 
+def _jittered(response: Array, used: Array) -> tuple[Array, Array]:
+    """The median, and the responses' distances from it, slightly jittered: ties would let the walk
+    stall. Each moves by a share of its own size or of the bulk's, never of a wild value's.
+    """
+    ordered, count = sort(jnp.where(used, response, jnp.inf)), used.sum()
+    low, median, high = jnp.nan_to_num(at(ordered, count * jnp.arange(1, 4) // 4), posinf=0)
+    centred = jnp.where(used, response - median, 0)
+    nearest = jnp.min(jnp.where(centred != 0, jnp.abs(centred), jnp.inf))
+    bulk = jnp.maximum(high - low, jnp.where(nearest < jnp.inf, nearest, 1)) / 4
+    draws = np.random.default_rng(0).uniform(-1, 1, len(response))
+    return median, settled(centred + epsilon() ** 0.65 * draws * (bulk + jnp.abs(centred) / 4))
+
+
 def _approach(
-    problem: Problem, level: Array, start: Array, optimizer: optax.GradientTransformation
+    problem: Problem, level: Asymmetry, start: Array, optimizer: optax.GradientTransformation
 ) -> Array:
     """Where a user's optimiser gets to. It cannot land on a vertex, so the walk finishes from
     there.
     """
 
     def loss(coefficients: Array) -> Array:
-        residuals = problem.residuals(coefficients)
-        return jnp.sum(problem.weights * residuals * jnp.where(residuals > 0, level, level - 1))
+        return jnp.sum(problem.weights * level.loss(problem.residuals(coefficients), 1))
 
     def evaluate(coefficients: Array) -> tuple[Array, Array, dict]:
         return *jax.value_and_grad(loss)(coefficients), {}

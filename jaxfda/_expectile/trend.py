@@ -1,5 +1,6 @@
 """Kernel estimates of a trend over space."""
 
+import dataclasses
 from typing import Any, NamedTuple
 
 import equinox as eqx
@@ -9,12 +10,20 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 
 from .._curves.curves import Curves
-from .._curves.pairing import in_curve_order
+from .._curves.pairing import (
+    covariate_columns,
+    in_curve_order,
+    labels_of,
+    or_labels_of,
+    with_rows_of,
+)
+from .._curves.tables import as_table
 from .._numerics.arrays import AnyArray, eagerly, is_concrete, namespace, to_jax, view
 from .._numerics.checks import (
     as_finite,
     as_positive,
     as_weights,
+    is_table,
     listing,
     missing,
     one_or_each,
@@ -24,10 +33,11 @@ from .._numerics.checks import (
 )
 from .._numerics.chunks import map_chunks
 from .._numerics.kernels import Kernel, as_kernel
-from .._numerics.linear import contract, ratio, root, weighted_mean
+from .._numerics.labels import Labels
+from .._numerics.linear import contract, extent, nearest_zero, ratio, root, weighted_mean
 from .._numerics.padding import blanked, bucket, has_nan, pad, padded_length
 from .._numerics.precise import Precise
-from .._numerics.search import MeanError, scan_then_minimise, scored_rows
+from .._numerics.search import MeanError, robust_deviation, scan_then_minimise, scored_rows
 from .._numerics.staging import compiled
 from .._numerics.tuning import Tuned, trimmed
 
@@ -48,7 +58,7 @@ class Space(NamedTuple):
             return self.kernel.product([step * scale[j] for j, step in enumerate(steps)], usable)
         north, east = (jnp.sin(jnp.radians(step) / 2) ** 2 for step in steps)
         here, there = (jnp.cos(jnp.radians(x.parts[0][:, 0])) for x in (queries, sites))
-        haversine = jnp.minimum(north + here[:, None] * there * east, 1 - 1e-7)
+        haversine = jnp.minimum(north + here[:, None] * there[None] * east, 1 - 1e-7)
         return self.kernel.product(
             [2 * _EARTH_RADIUS_KM * jnp.arcsin(root(haversine)) / bandwidth], usable
         )
@@ -61,8 +71,8 @@ class _Totals(NamedTuple):
     weight: Float[Array, " S"]
     rows: Float[Array, " S"]
     total: Float[Array, "S m"]
-    """Of weighted deviations from `mean`."""
-    mean: Float[Array, " m"]
+    """Of weighted deviations from `origin`."""
+    origin: Float[Array, " m"]
 
 
 class _Rows(NamedTuple):
@@ -84,13 +94,14 @@ class SpatialTrend(eqx.Module):
     rows: _Rows
     totals: _Totals
     space: Space = eqx.field(static=True)
+    coordinates: tuple[str, ...] = eqx.field(static=True)
 
     def predict(self, sites: Any) -> Float[Array, "k *m"]:
         """The trend at each site, `(k, d)`. It is NaN, with a warning, where no site has any
         weight.
         """
         count = self.totals.sites.shape[1]
-        array = as_sites(sites, self.space, count)
+        array = as_sites(self.in_own_columns(sites), self.space, count)
         trend = self.at(Precise.of(array))
         if len(rows := missing(trend)):
             warn(
@@ -113,7 +124,7 @@ class SpatialTrend(eqx.Module):
             sites,
             self.totals,
             self.bandwidth,
-            cost=len(self.totals.weight) + self.totals.mean.size,
+            cost=len(self.totals.weight) + self.totals.origin.size,
             space=self.space,
             shape=shape,
         )
@@ -124,9 +135,19 @@ class SpatialTrend(eqx.Module):
 
     def reweighted(self, weights: Array) -> "SpatialTrend":
         rows = self.rows._replace(weights=weights)
-        return SpatialTrend(
-            self.bandwidth, self.tuning, rows, _total(rows, self.totals.sites), self.space
-        )
+        return dataclasses.replace(self, rows=rows, totals=_total(rows, self.totals.sites))
+
+    def in_own_columns(self, sites: Any) -> Any:
+        """A table of new sites, with its coordinates in the order that the trend was given them."""
+        if not (self.coordinates and is_table(sites)):
+            return sites
+        table = as_table(sites, "sites", self.coordinates)
+        if absent := [name for name in self.coordinates if name not in table.columns]:
+            raise ValueError(
+                f"`sites` has no {listing(absent, 'column')}, which the trend was fitted on."
+            )
+        others = [name for name in table.columns if name not in self.coordinates]
+        return table.select(*self.coordinates, *others).to_native()
 
     def __repr__(self) -> str:
         return f"SpatialTrend(bandwidth {self.bandwidth})"
@@ -159,8 +180,10 @@ def spatial_trend(
         [11.192 15.   ]
     """
     space = as_space(kernel, distance)
-    sites = as_sites(sites, space)
-    values = without_infinity(values, "values")
+    given, sites = sites, as_sites(sites, space)
+    labels = or_labels_of(labels_of(given, len(sites)), values)
+    weights = with_rows_of(weights, labels, "weights")
+    values = without_infinity(with_rows_of(values, labels, "values"), "values")
     if values.ndim not in (1, 2) or len(values) != len(sites):
         raise ValueError(
             f"`values` must have a row for each of the {len(sites)} sites, but has shape "
@@ -170,7 +193,14 @@ def spatial_trend(
         raise ValueError("Every row of `values` has a NaN, so there is no trend.")
     size = padded_length(values, 0)
     weights = pad(as_weights(weights, len(sites), "row"), size, 0)
-    return fit_trend(sites, to_jax(pad(values, size, 0)), weights, bandwidth, space)
+    return fit_trend(
+        sites,
+        to_jax(pad(values, size, 0)),
+        weights,
+        bandwidth,
+        space,
+        coordinate_names(given, labels),
+    )
 
 
 def as_space(kernel: str, distance: str) -> Space:
@@ -198,6 +228,11 @@ def as_sites(sites: Any, space: Space, count: int | None = None) -> Float[AnyArr
     return array
 
 
+def coordinate_names(sites: Any, labels: Labels) -> tuple[str, ...]:
+    names = covariate_columns(as_table(sites, "sites"), labels) if is_table(sites) else []
+    return tuple(names) if all(isinstance(name, str) for name in names) else ()
+
+
 def sites_of(curves: Curves, sites: Any, space: Space, count: int | None = None) -> AnyArray:
     """`as_sites`, with a row for each curve and in their order."""
     sites = as_sites(in_curve_order(sites, curves.labels, "sites"), space, count)
@@ -209,7 +244,12 @@ def sites_of(curves: Curves, sites: Any, space: Space, count: int | None = None)
 
 
 def fit_trend(
-    sites: AnyArray, values: Array, weights: AnyArray, bandwidth: Any, space: Space
+    sites: AnyArray,
+    values: Array,
+    weights: AnyArray,
+    bandwidth: Any,
+    space: Space,
+    names: tuple[str, ...],
 ) -> SpatialTrend:
     """`spatial_trend` for checked arrays. `values` and `weights` may be padded beyond the sites."""
     if is_concrete(sites):
@@ -234,16 +274,16 @@ def fit_trend(
             if space.great_circle
             else namespace(view(bandwidth)).broadcast_to(bandwidth, count)
         )
-    return SpatialTrend(to_jax(bandwidth), tuning, rows, totals, space)
+    return SpatialTrend(to_jax(bandwidth), tuning, rows, totals, space, names)
 
 
 @compiled
 def _total(rows: _Rows, sites: Precise) -> _Totals:
     values = rows.values.reshape(len(rows.site), -1)
-    mean = weighted_mean(values, rows.weights)
-    terms = rows.weights, (rows.weights > 0) * 1.0, rows.weights[:, None] * (values - mean)
+    origin = nearest_zero(*extent(values, rows.weights > 0))
+    terms = rows.weights, (rows.weights > 0) * 1.0, rows.weights[:, None] * (values - origin[None])
     weight, count, total = (jax.ops.segment_sum(x, rows.site, sites.shape[0]) for x in terms)
-    return _Totals(sites, weight, count, total, mean)
+    return _Totals(sites, weight, count, total, origin)
 
 
 @compiled
@@ -255,7 +295,7 @@ def _trend(
     sites: Precise, totals: _Totals, bandwidth: Array, *, space: Space, shape: tuple[int, ...]
 ) -> Array:
     weight, total = _sums(space.weights(sites, totals.sites, bandwidth, totals.weight > 0), totals)
-    return (totals.mean + ratio(total, weight[:, None], jnp.nan)).reshape(-1, *shape)
+    return (totals.origin[None] + ratio(total, weight[:, None], jnp.nan)).reshape(-1, *shape)
 
 
 def _sums(kernel: Array, totals: _Totals) -> tuple[Array, Array]:
@@ -267,7 +307,7 @@ def _elsewhere(
     index: Array, totals: _Totals, bandwidth: Array, *, space: Space
 ) -> tuple[Array, Array]:
     """Sums over the other sites, on the scale on which a site's own remaining rows weigh 1."""
-    own = index[:, None] == jnp.arange(len(totals.weight))
+    own = index[:, None] == jnp.arange(len(totals.weight))[None]
     usable = jnp.where(own, totals.rows > 1, totals.weight > 0)
     return _sums(
         jnp.where(own, 0, space.weights(totals.sites[index], totals.sites, bandwidth, usable)),
@@ -278,27 +318,31 @@ def _elsewhere(
 @compiled
 def _cv_error(rows: _Rows, totals: _Totals, bandwidth: Array, *, space: Space) -> Array:
     size = len(totals.weight)
-    scored = scored_rows(size)
-    weight, total = map_chunks(
-        _elsewhere, jnp.asarray(scored), totals, bandwidth, cost=size // 2, space=space
-    )
+    scored, _ = scored_rows(list(totals.sites.parts[0].T), totals.weight > 0)
+    weight, total = map_chunks(_elsewhere, scored, totals, bandwidth, cost=size // 2, space=space)
     slot = jnp.full(size, -1).at[scored].set(np.arange(len(scored)))[rows.site]
-    deviations = rows.values.reshape(len(slot), -1) - totals.mean
+    deviations = rows.values.reshape(len(slot), -1) - totals.origin[None]
     shared = totals.rows[rows.site] > 1
     weight = weight[slot] + jnp.where(shared, totals.weight[rows.site] - rows.weights, 0)
     total = total[slot] + jnp.where(
         shared[:, None], totals.total[rows.site] - rows.weights[:, None] * deviations, 0
     )
     # A row with no neighbour is charged the error of the overall mean.
-    errors = jnp.mean((deviations - total * ratio(1, weight)[:, None]) ** 2, 1)
+    fitted = jnp.where(
+        weight[:, None] > 0,
+        total * ratio(1, weight)[:, None],
+        weighted_mean(deviations, rows.weights)[None],
+    )
+    errors = jnp.mean((deviations - fitted) ** 2, 1)
     return weighted_mean(errors, jnp.where(slot >= 0, rows.weights, 0))
 
 
 @compiled
 def _tune(rows: _Rows, totals: _Totals, *, space: Space) -> Tuned:
     rows, totals = jax.lax.stop_gradient((rows, totals))
-    offsets, used = totals.sites - totals.sites[:1], (totals.weight > 0) * 1.0
-    spread = jnp.sqrt(weighted_mean((offsets - weighted_mean(offsets, used)) ** 2, used))
+    used = (totals.weight > 0) * 1.0
+    origin = Precise((nearest_zero(*extent(totals.sites.parts[0], used > 0))[None],))
+    spread = robust_deviation(totals.sites - origin, used)
     if space.great_circle:
         spread = _EARTH_RADIUS_KM * jnp.radians(jnp.linalg.norm(spread))
     unit = jnp.where(spread > 0, spread, 1) / space.kernel.deviation

@@ -10,13 +10,16 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int, PyTree
 
+from .._exceedance import fit as frechet
 from .._exceedance.fit import FrechetFit
 from .._exceedance.global_fit import GlobalFrechetFit
+from .._expectile import fit as tail
 from .._expectile.fit import ExpectileFit
-from .._expectile.simplex import fit_quantile
-from .._numerics.arrays import is_concrete, to_jax
+from .._numerics.arrays import adopt, epsilon, is_concrete, to_jax
 from .._numerics.checks import as_count, as_scalar, as_share, warn
 from .._numerics.linear import ratio, root
+from .._numerics.ordering import own_order
+from .._numerics.padding import trim
 from .._numerics.staging import compiled
 from .monte_carlo import as_key, replicate
 
@@ -93,23 +96,26 @@ def bootstrap_band(
         else 1
     )
     replicates = as_count(replicates, "replicates", max(least, 2))
-    blocks = min(len(fit.weights), _MOST_JACKKNIFE_BLOCKS)
+    weights, groups = fit.weights, adopt(trim(drawing_order(fit), len(fit.weights)))
+    blocks = min(len(weights), _MOST_JACKKNIFE_BLOCKS)
+    key = as_key(key)
     estimate = jax.tree.map(lambda leaf: to_jax(leaf * 1.0), statistic(fit))
 
-    def refit(key: Array, index: Array) -> PyTree:
+    def refit(_: Array, index: Array) -> PyTree:
         # The first replicates are the jackknife's, so that one compilation serves both.
-        drawn = jax.random.exponential(key, fit.weights.shape)[fit.groups]
-        left_out = jnp.where(fit.groups % blocks == index.astype(jnp.int32), _LEFT_OUT, 1)
-        return statistic(fit.reweighted(fit.weights * jnp.where(index < blocks, left_out, drawn)))
+        turn = index.astype(jnp.int32) - blocks
+        drawn = jax.random.exponential(jax.random.fold_in(key, turn), weights.shape)[groups]
+        left_out = jnp.where(groups % blocks == turn + blocks, _LEFT_OUT, 1)
+        return statistic(fit.reweighted(weights * jnp.where(turn < 0, left_out, drawn)))
 
-    draws = replicate(refit, as_key(key), blocks + replicates)
+    draws = replicate(refit, key, blocks + replicates)
     # A quantile fit moves in jumps, which the jackknife cannot measure.
-    smooth = not (isinstance(fit, ExpectileFit) and fit.recipe.solver is fit_quantile)
+    smooth = not (isinstance(fit, ExpectileFit) and fit.recipe.power == 1)
     band, degrees = _summarise(
         estimate,
         draws,
-        fit.weights,
-        fit.groups,
+        weights,
+        groups,
         to_jax(confidence),
         blocks=blocks,
         simultaneous=simultaneous,
@@ -118,6 +124,24 @@ def bootstrap_band(
     if is_concrete(band):
         _warn_of_doubts(fit, int(band.failed), replicates, float(degrees))
     return band
+
+
+def drawing_order(fit: FrechetFit | ExpectileFit) -> Int[Array, " n"]:
+    """Each row's group, numbered by the data that it holds, padding included.
+
+    Random draws go by these numbers, so that the order of the rows cannot change a band or a test.
+    """
+    if isinstance(fit, FrechetFit):
+        return _number_groups(fit.sample, keys=frechet.sort_keys)
+    return _number_groups(fit.training, keys=tail.sort_keys)
+
+
+@compiled
+def _number_groups(rows: Any, *, keys: Callable[[Any], list[Array]]) -> Array:
+    groups = rows.groups[own_order(keys(rows), rows.weights > 0)]
+    places = jnp.arange(len(groups), dtype=jnp.int32)
+    first = jax.ops.segment_min(places, groups, len(groups))
+    return (jnp.cumsum(first[groups] == places) - 1).astype(jnp.int32)[first[rows.groups]]
 
 
 @compiled
@@ -134,22 +158,31 @@ def _summarise(
 ) -> tuple[Band, Array]:
     """The band, and the median degrees of freedom of its entries."""
     centre, unflatten = jax.flatten_util.ravel_pytree(estimate)
-    deviations = jax.vmap(lambda draw: jax.flatten_util.ravel_pytree(draw)[0])(draws) - centre
-    deviations = jnp.where(jnp.isfinite(centre), deviations, 0)
+    deviations = jax.vmap(lambda draw: jax.flatten_util.ravel_pytree(draw)[0])(draws) - centre[None]
+    deviations = jnp.where(jnp.isfinite(centre)[None], deviations, 0)
     failed = ~jnp.isfinite(deviations[blocks:])
     deviations = jnp.where(jnp.isfinite(deviations), deviations, 0)
     unit = jax.lax.stop_gradient(jnp.abs(deviations).max(0))  # Fourth powers must not underflow.
-    influence, drawn = jnp.split(deviations * ratio(1, unit), [blocks])
+    influence, drawn = jnp.split(deviations * ratio(1, unit)[None], [blocks])
 
     spread = root(ratio(jnp.sum(drawn**2, 0), jnp.sum(~failed, 0)))
-    sizes = jnp.where(failed, jnp.inf, jnp.abs(drawn) * ratio(1, spread))
-    sizes = sizes.max(1, keepdims=True) if simultaneous else sizes
+    sizes = jnp.where(failed, jnp.inf, jnp.abs(drawn) * ratio(1, spread)[None])
     rank = jnp.ceil(confidence * (len(sizes) + 1) - 1e-3).astype(jnp.int32)
-    critical = jnp.sort(sizes, 0)[rank - 1]
+    if simultaneous:
+        # An entry that mostly stays put, but for rounding, makes rare moves that are huge beside its
+        # spread. It must not set the critical value of the others.
+        moves = jnp.abs(deviations[blocks:]) > _rounding(estimate)[None]
+        moving = (moves | failed).mean(0) > 0.5
+        greatest = jnp.stack([jnp.where(moving[None] | failed, sizes, 0).max(1), sizes.max(1)], 1)
+        critical = jnp.where(moving, *jnp.sort(greatest, 0)[rank - 1])
+    else:
+        critical = jnp.sort(sizes, 0)[rank - 1]
 
     real = (jax.ops.segment_sum(weights, groups % blocks, blocks) > 0)[:, None]
     count = real.sum()
-    squares = jnp.where(real, influence - jnp.sum(influence * real, 0) / count, 0) ** 2
+    squares = (
+        jnp.where(real, influence - jnp.sum(influence * real, 0, keepdims=True) / count, 0) ** 2
+    )
     variance = squares.sum(0)
     # Satterthwaite's degrees of freedom for that sum of squares.
     degrees = ratio(2 * variance**2, jnp.sum(squares**2, 0) - variance**2 / count, jnp.inf)
@@ -167,6 +200,16 @@ def _summarise(
     lower, upper, error = map(unflatten, (centre - margin, centre + margin, error))
     band = Band(estimate, lower, upper, error, failed.any(1).sum())
     return band, jnp.nanmedian(jnp.where(unit > 0, degrees, jnp.nan))
+
+
+def _rounding(estimate: PyTree) -> Array:
+    """For each entry, a move too small to tell from rounding, judged by its array's typical size."""
+
+    def of_array(array: Array) -> Array:
+        size = jnp.abs(jax.lax.stop_gradient(array))
+        return 8 * epsilon() * jnp.maximum(size, jnp.nanmean(size))
+
+    return jax.flatten_util.ravel_pytree(jax.tree.map(of_array, estimate))[0]
 
 
 def _student(z: Array, degrees: Array) -> Float[Array, "..."]:

@@ -7,18 +7,23 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from .._exceedance.covariates import companion, paired
-from .._exceedance.exceedance import Exceedance, as_exceedance, as_thresholds, tabulate
+from .._curves.pairing import groups_of
+from .._exceedance.covariates import paired
+from .._exceedance.exceedance import Exceedance, as_exceedance, as_thresholds
 from .._exceedance.fit import FrechetFit
-from .._exceedance.laws import level_weights
-from .._exceedance.wasserstein import distance_levels, warn_of_missing, wasserstein
+from .._exceedance.laws import Cells, Law
+from .._exceedance.questions import stand_ins
+from .._exceedance.wasserstein import laws_of, warn_of_missing, wasserstein
 from .._numerics.arrays import is_concrete, to_jax
 from .._numerics.checks import as_numbers, as_scalar, as_share, check_size, require, warn
 from .._numerics.chunks import BLOCK, in_blocks, map_rows
 from .._numerics.labels import group_codes
 from .._numerics.linear import ratio
+from .._numerics.ordering import running_sum
 from .._numerics.padding import pad, padded_length
 from .._numerics.staging import compiled
+
+_EDGES = np.arange(1, 1000) / 1000
 
 
 def conformal_radius(
@@ -35,8 +40,8 @@ def conformal_radius(
         x: The covariates of curves that the fit has not seen.
         exceedances: Those curves' exceedances.
         confidence: The chance of covering.
-        groups: Their groups, each of which then counts as one draw. By default they are taken to
-            come in groups as large, on average, as the fit's.
+        groups: Their groups, each of which then counts as one draw. By default their ids imply
+            them, or else they are taken to come in groups as large, on average, as the fit's.
 
     Examples:
         >>> data = fda.datasets.fort_collins()
@@ -55,7 +60,8 @@ def conformal_radius(
             f"`x` must have a row for each of the {len(batch)} curves, but has {len(predicted)}."
         )
     warn_of_missing(batch, "radius")
-    codes = None if groups is None else group_codes(companion(groups, x, batch.labels), len(batch))
+    groups = groups_of(groups, x, batch.labels)
+    codes = None if groups is None else group_codes(groups, len(batch))
     distances = wasserstein(predicted, batch)
     size = padded_length(distances, 0)
     rows = (
@@ -63,7 +69,7 @@ def conformal_radius(
         pad(batch.observed.duration, size, np.nan),
         None if codes is None else pad(codes, size, 0),
     )
-    radius = _radius(*rows, fit.weights, fit.groups, confidence)
+    radius = _radius(*rows, fit.sample.weights, fit.sample.groups, confidence)
     if is_concrete(radius) and np.isinf(np.asarray(radius)):
         needed = np.ceil(float(confidence) / (1 - float(confidence)) - 1e-4)
         warn(
@@ -96,15 +102,8 @@ def conformal_band(
     check_size(
         (len(batch), *thresholds.shape), "The band", "Ask about fewer curves or thresholds at once."
     )
-    levels = distance_levels(None, batch)
-    return map_rows(
-        _extremes,
-        tabulate(batch, levels),
-        to_jax(levels),
-        to_jax(radius),
-        to_jax(thresholds),
-        cost=len(levels) * BLOCK,
-    )
+    cost = (batch.law.width + len(_EDGES)) * min(thresholds.size, BLOCK)
+    return map_rows(_extremes, laws_of(batch), to_jax(radius), to_jax(thresholds), cost=cost)
 
 
 @compiled
@@ -131,21 +130,27 @@ def _radius(
     return jnp.where(enough.any(), distances[order[jnp.argmax(enough)]], jnp.inf) + 0 * confidence
 
 
-def _extremes(
-    quantiles: Array, levels: Array, radius: Array, thresholds: Array
-) -> tuple[Array, Array]:
-    """The cheapest way to change S(u) is to move the quantiles nearest u just across it."""
+def _extremes(row: tuple[Law, Array], radius: Array, thresholds: Array) -> tuple[Array, Array]:
+    """The cheapest way to change S(u) is to move the quantiles nearest u just across it.
+
+    The cell in which the radius runs out counts as moved, so the band errs on the wide side.
+    """
+    law = stand_ins(row[0])
+    cells = Cells.between(law.breaks(), jnp.asarray(_EDGES))
+    quantiles = cells.quantiles(law)
 
     def at(u: Array) -> tuple[Array, Array]:
-        costs = level_weights(levels) * (quantiles - u) ** 2
-        stays_above = jnp.cumsum(jnp.where(quantiles > u, costs, 0)) > radius**2
-        stays_below = jax.lax.cumsum(jnp.where(quantiles < u, costs, 0), reverse=True) > radius**2
+        lowering, raising = (
+            cells.integrals(jnp.maximum(x, 0) ** 2) for x in (quantiles - u, u - quantiles)
+        )
+        stays_above = running_sum(lowering) > radius**2
+        stays_below = running_sum(raising, reverse=True) > radius**2
         edges = (
-            1 - jnp.where(stays_above, levels, 1).min(),
-            1 - jnp.where(stays_below, levels, 0).max(),
+            1 - jnp.where(stays_above, cells.edges[1:], 1).min(),
+            1 - jnp.where(stays_below, cells.edges[:-1], 0).max(),
         )
         return jax.tree.map(
-            lambda x: jnp.where(jnp.isnan(quantiles[0] + radius) | jnp.isnan(u), jnp.nan, x), edges
+            lambda x: jnp.where(jnp.isnan(row[1] + radius) | jnp.isnan(u), jnp.nan, x), edges
         )
 
     return jax.tree.map(

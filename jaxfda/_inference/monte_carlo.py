@@ -1,5 +1,6 @@
 """Run many replicates of a simulation, on every device."""
 
+import functools
 import os
 import time
 from collections.abc import Callable
@@ -44,7 +45,7 @@ def monte_carlo(
         progress: Whether to show a progress bar; by default only in a terminal, once
             the run has taken a second.
         checkpoint: A file in which to keep finished replicates. Running again resumes from it,
-            and may ask for more. A file from another key or result shape is refused.
+            and may ask for more. A file from any other study is refused and left untouched.
 
     Examples:
         >>> def mean(key):
@@ -87,7 +88,7 @@ def replicate(
             "`progress` and `checkpoint` need `monte_carlo` to run outside `jit`, `vmap` and "
             "`grad`."
         )
-    batch = jax.vmap(lambda index: program.replicate(program.constants, key, index))
+    batch = functools.partial(program.batch, program.constants, key)
     return program.assemble(in_blocks(batch, jnp.arange(replicates, dtype=jnp.uint32), size))
 
 
@@ -127,6 +128,8 @@ def _run(
             while done < replicates:
                 started, stop = time.monotonic(), min(done + rounds * workers * stride, replicates)
                 on_threads(compute, range(done, stop, stride))
+                if checkpoint is not None:
+                    checkpoint.check(results, done, stop)
                 bar.update(stop - done)
                 done = stop
                 if checkpoint is not None and leader:
@@ -155,10 +158,11 @@ def _checkpoint(path: Any, program: Program, key: Array) -> Checkpoint:
 
 
 def _restore(checkpoint: Checkpoint, results: list[np.ndarray]) -> int:
-    for result, stored in zip(results, checkpoint.load(), strict=False):
-        result[: len(stored)] = stored[: len(result)].view(result.dtype)
+    """How many replicates need not be computed."""
+    for result, stored in zip(results, checkpoint.arrays, strict=False):
+        result[: len(stored)] = stored[: len(result)]
     if jax.process_count() > 1:
         multihost_utils.assert_equal(
             np.int32(checkpoint.stored), "Every process must see the same `checkpoint` file."
         )
-    return min(checkpoint.stored, len(results[0]))
+    return min(checkpoint.stored, len(results[0])) if checkpoint.is_trusted else 0

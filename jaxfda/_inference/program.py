@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.core
-import jax.extend.core
 import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
@@ -18,7 +17,7 @@ from jaxtyping import Array, PyTree
 
 from .._numerics.arrays import devices, on_cpu
 from .._numerics.threads import ONE_CORE_OPTIONS, cores
-from .._numerics.tracing import is_key, signature
+from .._numerics.tracing import digest, equations, is_key, signature
 
 # Numbers in a batch's largest intermediate array.
 _CPU_BUDGET = 2**18
@@ -56,18 +55,28 @@ class Program(NamedTuple):
 
     def batch_size(self) -> int:
         """As many replicates as keep the largest intermediate array within a device's budget."""
+        sizes = (getattr(x.aval, "size", 1) for step in equations(self.jaxpr) for x in step.outvars)
+        largest = max([1, *sizes])
         budget = _CPU_BUDGET if on_cpu() else _ACCELERATOR_BUDGET
-        return min(2 ** int(math.log2(max(budget / _largest_array(self.jaxpr, set()), 1))), 2**16)
+        return min(2 ** int(math.log2(max(budget / largest, 1))), 2**16)
 
-    def fingerprint(self) -> str:
-        digest = hashlib.sha256(re.sub(r"0x[0-9a-f]+", "", str(self.jaxpr)).encode())
-        for constant in self.constants:
-            digest.update(
-                np.asarray(
-                    jax.random.key_data(constant) if is_key(constant) else constant
-                ).tobytes()
-            )
-        return digest.hexdigest()
+    def fingerprint(self) -> str | None:
+        """A digest of all that decides the results; None if some come from a Python callback."""
+        if any(
+            "callback" in step.primitive.name and step.outvars for step in equations(self.jaxpr)
+        ):
+            return None
+        return digest(self.jaxpr, [*self.constants, jax.config.jax_threefry_partitionable])  # pyright: ignore[reportAttributeAccessIssue]
+
+    def batch(self, constants: list[Any], key: Array, indices: Array) -> list[Array]:
+        """Several replicates, stacked."""
+        one = functools.partial(self.replicate, constants, key)
+        if len(indices) == 1:
+            return [x[None] for x in one(indices[0])]
+        # Under `vmap`, the rbg generators draw a whole batch from its first key.
+        values = [key, *(x.aval for step in equations(self.jaxpr) for x in step.outvars)]
+        in_turn = any("rbg" in str(x.dtype) for x in values if is_key(x))
+        return jax.lax.map(one, indices) if in_turn else jax.vmap(one)(indices)
 
     def compile(self, key: Array, size: int) -> tuple[Callable[[int, int], list[np.ndarray]], int]:
         """A function of `(first, last)` that runs `size` replicates on each device, from `first`
@@ -79,16 +88,12 @@ class Program(NamedTuple):
         mesh = Mesh(np.array(devices()), ("replicates",))
         everywhere, split = PartitionSpec(), PartitionSpec("replicates")
 
-        def batch(constants: list[Any], key: Array, indices: Array) -> list[Array]:
-            one = functools.partial(self.replicate, constants, key)
-            return [x[None] for x in one(indices[0])] if size == 1 else jax.vmap(one)(indices)
-
         def run(constants: list[Any], key: Array, first: Array, last: Array) -> list[Array]:
             indices = jnp.minimum(first + jnp.arange(size * mesh.size, dtype=jnp.uint32), last)
             if mesh.size == 1:
-                return batch(constants, key, indices)
+                return self.batch(constants, key, indices)
             sharded = jax.shard_map(
-                batch,
+                self.batch,
                 mesh=mesh,
                 in_specs=(everywhere, everywhere, split),
                 out_specs=split,
@@ -151,15 +156,3 @@ def _remembered(identity: Hashable, build: Callable[[], tuple[Any, int]]) -> tup
     if len(_executables) > _KEPT_EXECUTABLES:
         _executables.popitem(last=False)
     return found
-
-
-def _largest_array(jaxpr: Any, seen: set[int]) -> int:
-    largest = 1
-    for equation in jaxpr.eqns:
-        sizes = [getattr(variable.aval, "size", 1) for variable in equation.outvars]
-        for inner in jax.extend.core.jaxprs_in_params(equation.params):
-            if id(inner) not in seen:
-                seen.add(id(inner))
-                sizes.append(_largest_array(inner, seen))
-        largest = max([largest, *sizes])
-    return largest

@@ -12,9 +12,10 @@ from .._exceedance.global_fit import GlobalFrechetFit, orthogonalise
 from .._exceedance.laws import level_weights
 from .._numerics.arrays import epsilon, is_concrete
 from .._numerics.checks import as_count, warn
-from .._numerics.linear import contract, root, weighted_mean
+from .._numerics.linear import contract, ratio, root, weighted_mean
+from .._numerics.ordering import at
 from .._numerics.staging import compiled
-from .bands import doubt_of_few_groups
+from .bands import doubt_of_few_groups, drawing_order
 from .monte_carlo import as_key, replicate
 
 
@@ -61,12 +62,12 @@ def frechet_test(
         raise ValueError(
             "`columns` is empty. Name at least one predictor, or leave it out to test all."
         )
-    statistic, scores, negligible = _scores(fit.sample, tested=tuple(tested))
+    statistic, (directions, residuals), negligible = _scores(fit.sample, tested=tuple(tested))
+    groups = drawing_order(fit)
 
     def flipped(key: Array, _: Array) -> Array:
-        return jnp.sum(
-            contract("g,gk->k", jax.random.rademacher(key, (len(scores),), float), scores) ** 2
-        )
+        signs = jax.random.rademacher(key, (len(fit.exceedances),), float)
+        return jnp.sum(contract("pn,nm->pm", directions * at(signs, groups)[None], residuals) ** 2)
 
     null = replicate(flipped, as_key(key), as_count(replicates, "replicates", 1))
     if is_concrete(fit) and (doubt := doubt_of_few_groups(fit)):
@@ -77,33 +78,31 @@ def frechet_test(
 @compiled
 def _scores(
     sample: Sample, *, tested: tuple[int, ...]
-) -> tuple[Array, Float[Array, "groups k"], Array]:
-    """The statistic; each group's share of the vector whose squared length it is; and its rounding
-    error.
+) -> tuple[Array, tuple[Float[Array, "p n"], Float[Array, "n m"]], Array]:
+    """The statistic; two factors of the matrix whose squared entries it sums, adjusted for
+    resampling; and its rounding error.
     """
     weights = sample.weights / sample.weights.sum() * jnp.sum(sample.weights > 0)
     kept = [k for k in range(sample.x.shape[1]) if k not in tested]
     x = sample.x[:, jnp.array([*kept, *tested])]
-    basis, _, independent = orthogonalise(x - weighted_mean(x, weights), weights)
+    basis, _, independent = orthogonalise(x - weighted_mean(x, weights)[None], weights)
     reduced, extra = basis[:, : len(kept)], basis[:, len(kept) :]
-    scale = root(weights)[:, None] * jnp.sqrt(level_weights(sample.space.levels))
-    centred = (sample.quantiles - weighted_mean(sample.quantiles, weights)) * scale
+    scale = root(weights)[:, None] * jnp.sqrt(level_weights(sample.space.levels))[None]
+    centred = (sample.quantiles - weighted_mean(sample.quantiles, weights)[None]) * scale
     residuals = centred - contract("np,pm->nm", reduced, contract("np,nm->pm", reduced, centred))
 
     def by_group(terms: Array) -> Array:
         return jax.ops.segment_sum(terms, sample.groups, len(x))
 
-    scores = by_group((extra[:, :, None] * residuals[:, None]).reshape(len(x), -1))
     # Fitting the null model shrinks a group's residuals by its leverage, averaged over the tested
     # directions.
-    overlap = by_group(
-        extra[:, :, None] * jnp.column_stack([root(weights / weights.sum()), reduced])[:, None]
-    )
-    size = by_group(jnp.sum(extra**2, 1))
-    leverage = jnp.sum(overlap**2, (1, 2)) / jnp.where(size > 0, size, 1)
-    statistic = jnp.where(independent.all(), jnp.sum(scores.sum(0) ** 2), jnp.nan)
+    null = jnp.column_stack([root(weights / weights.sum()), reduced])
+    overlap = jax.lax.map(lambda column: jnp.sum(by_group(column[:, None] * null) ** 2, 1), extra.T)
+    leverage = ratio(overlap.sum(0), by_group(jnp.sum(extra**2, 1)))
+    statistic = jnp.sum(contract("np,nm->pm", extra, residuals) ** 2)
     negligible = (10 * epsilon()) ** 2 * jnp.sum((sample.quantiles * scale) ** 2)
-    return statistic, scores / jnp.sqrt(1 - jnp.minimum(leverage, 0.9))[:, None], negligible
+    directions = extra.T / jnp.sqrt(1 - jnp.minimum(leverage, 0.9))[None, sample.groups]
+    return jnp.where(independent.all(), statistic, jnp.nan), (directions, residuals), negligible
 
 
 @compiled

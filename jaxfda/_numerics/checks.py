@@ -3,6 +3,7 @@
 Concrete input that is wrong raises. Traced input cannot, so it becomes NaN instead.
 """
 
+import datetime
 import inspect
 import math
 import numbers
@@ -31,6 +32,7 @@ from .arrays import (
 )
 
 LARGEST_RESULT = 2**30
+_INVISIBLE = dict.fromkeys(map(ord, "\u200b\u200e\u200f\u2060\ufeff"))
 _PACKAGE = str(Path(__file__).parent.parent)
 
 
@@ -49,7 +51,8 @@ def warn(message: str) -> None:
 def listing(items: Iterable[Any], noun: str = "") -> str:
     """Name the first few items: `curves 'a', 'b' and 3 more`."""
     items = list(items)
-    shown = ", ".join(repr(x.item() if isinstance(x, np.generic) else x) for x in items[:5])
+    plain = (str(x) if isinstance(x, np.datetime64 | datetime.date) else x for x in items[:5])
+    shown = ", ".join(repr(x.item() if isinstance(x, np.generic) else x) for x in plain)
     more = f" and {len(items) - 5} more" if len(items) > 5 else ""
     return f"{noun}{'s' if noun and len(items) > 1 else ''} {shown}{more}".strip()
 
@@ -61,7 +64,9 @@ def as_array(value: Any, name: str) -> AnyArray:
     if isinstance(value, jax.Array):
         return view(value)
     if isinstance(value, np.ma.MaskedArray):
-        return np.ma.filled(value.astype(float), np.nan)
+        return _unmasked(value)
+    if isinstance(value, list | tuple) and _holds_masks(value):
+        value = [as_array(part, name) for part in value]
     try:
         array = np.asarray(value)
     except jax.errors.TracerArrayConversionError:
@@ -71,6 +76,30 @@ def as_array(value: Any, name: str) -> AnyArray:
             f"`{name}` has rows of different lengths. For ragged curves use `Curves.from_lists`."
         ) from error
     return array
+
+
+def as_utc_array(value: Any, name: str) -> AnyArray:
+    """`as_array`, with pandas' zoned datetimes in UTC, which is far quicker than as objects."""
+    zoned = getattr(getattr(value, "dtype", None), "tz", None) is not None
+    return value.to_numpy("datetime64[ns]") if zoned else as_array(value, name)
+
+
+def _holds_masks(rows: list | tuple) -> bool:
+    kinds = set(map(type, rows))
+    if kinds <= {list, tuple}:
+        return any(map(_holds_masks, rows))
+    return any(issubclass(kind, np.ma.MaskedArray) for kind in kinds)
+
+
+def _unmasked(array: np.ma.MaskedArray) -> np.ndarray:
+    """Masked entries become missing ones, of whichever kind suits the array."""
+    if not np.ma.is_masked(array):
+        return np.asarray(array)
+    if array.dtype.kind in "mM":
+        return array.filled(np.array("NaT", array.dtype))
+    if array.dtype.kind in "OUT":
+        return np.where(np.ma.getmaskarray(array), np.array(None), array.data)
+    return array.astype(float).filled(np.nan)
 
 
 def as_numbers(value: Any, name: str) -> AnyArray:
@@ -96,15 +125,26 @@ def as_numbers(value: Any, name: str) -> AnyArray:
     return parsed.to_numpy(float, na_value=np.nan).reshape(array.shape)
 
 
-def blanks_as_missing(entries: np.ndarray) -> Any:
-    """A pandas series of objects, with text tidied and empty text missing."""
+def tidy(text: str) -> str:
+    """Text as it reads: one spelling of each accent, plain spaces, and nothing invisible."""
+    return " ".join(unicodedata.normalize("NFC", text).translate(_INVISIBLE).split())
+
+
+def tidy_entries(entries: np.ndarray) -> np.ndarray:
+    """An array of objects, with text tidied, and None for empty text and whatever is missing."""
     import pandas as pd
 
-    tidy = [
-        (unicodedata.normalize("NFC", x.strip()) or None) if isinstance(x, str) else x
-        for x in entries.tolist()
-    ]
-    return pd.Series(tidy, dtype=object)
+    # Text is mostly repeats, so each distinct entry is tidied once. Missing ones have code −1.
+    codes, distinct = pd.factorize(entries.ravel().astype(object, copy=False))
+    tidied = [(tidy(x) or None) if isinstance(x, str) else x for x in distinct.tolist()]
+    return np.fromiter([*tidied, None], object, len(tidied) + 1)[codes].reshape(entries.shape)
+
+
+def blanks_as_missing(entries: np.ndarray) -> Any:
+    """`tidy_entries`, as a pandas series."""
+    import pandas as pd
+
+    return pd.Series(tidy_entries(entries), dtype=object)
 
 
 def is_table(value: Any) -> bool:

@@ -18,8 +18,10 @@ from jax.ad_checkpoint import checkpoint_name
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxtyping import Array, PyTree
 
-from .arrays import AnyArray, adopt, eagerly, host_buffer, is_concrete, on_cpu, view
+from .arrays import AnyArray, Tree, adopt, eagerly, host_buffer, is_concrete, on_cpu, view
+from .ordering import positions
 from .padding import pad
+from .staging import everywhere
 from .threads import ONE_CORE_OPTIONS, cores, on_threads
 
 # Numbers in a chunk's largest intermediate array: about a cache on a CPU, far more on a GPU.
@@ -212,6 +214,25 @@ def in_blocks(function: Callable[[Array], PyTree], items: Array, size: int = BLO
     blocks = pad(items, count + -count % size).reshape(-1, size, *items.shape[1:])
     results = jax.lax.map(_recomputed(function), blocks)
     return jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:])[:count], results)
+
+
+def redo_where(mask: Array, compute: Callable[[Array], Tree], results: Tree) -> Tree:
+    """While tracing, replace the rows of `results` in a mask by `compute(their indices)`.
+
+    It works on a few at a time, and skips the work altogether once none is left.
+    """
+    count = len(mask)
+
+    def skip(rows: Array) -> Tree:
+        return jax.tree.map(lambda x: jnp.zeros((len(rows), *x.shape[1:]), x.dtype), results)
+
+    queue = positions(mask)
+    redone = in_blocks(
+        lambda k: jax.lax.cond(everywhere(k[0] == count), skip, compute, k),
+        queue,
+        min(count, BLOCK),
+    )
+    return jax.tree.map(lambda x, new: x.at[queue].set(new, mode="drop"), results, redone)
 
 
 def kept(result: Array) -> Array:

@@ -27,8 +27,8 @@ def _decompose(data: Array) -> tuple[Array, Array]:
     turned = contract("ni,ij->nj", data, vectors)
     gram = contract("ni,nj->ij", turned, turned)
     lengths = jnp.sqrt(jnp.diagonal(gram))
-    spread, mixing = jnp.linalg.eigh(gram * ratio(1, lengths) * ratio(1, lengths)[:, None])
-    _, singular, rest = jnp.linalg.svd(root(spread)[:, None] * mixing.T * lengths)
+    spread, mixing = jnp.linalg.eigh(gram * ratio(1, lengths)[None] * ratio(1, lengths)[:, None])
+    _, singular, rest = jnp.linalg.svd(root(spread)[:, None] * mixing.T * lengths[None])
     return singular**2, contract("ij,kj->ik", vectors, rest)
 
 
@@ -51,12 +51,14 @@ def _axes_tangent(count: int, primals: tuple[Array], tangents: tuple[Array]) -> 
     )
 
     def reciprocal(gap: Array) -> Array:
-        distinct = jnp.abs(gap) > 16 * epsilon() * (values[:count] + epsilon() * values[0])
+        distinct = jnp.abs(gap) > 16 * epsilon() * (values[None, :count] + epsilon() * values[0])
         return jnp.where(distinct, 1 / jnp.where(distinct, gap, 1), 0)
 
     within = contract("ij,ik->jk", vectors, pushed)
-    turn = contract("ij,jk->ik", vectors, within * reciprocal(values[:count] - values[:, None]))
+    turn = contract(
+        "ij,jk->ik", vectors, within * reciprocal(values[None, :count] - values[:, None])
+    )
     if vectors.shape[1] < len(vectors):  # The rest of the space has eigenvalue zero.
-        turn += (pushed - contract("ij,jk->ik", vectors, within)) * reciprocal(values[:count])
+        turn += (pushed - contract("ij,jk->ik", vectors, within)) * reciprocal(values[None, :count])
     widths = (0, 0), (0, count - axes.shape[1])
     return jnp.pad(axes, widths), jnp.pad(turn, widths)

@@ -28,6 +28,9 @@ class Kernel(NamedTuple):
         """The distance beyond which weights vanish to rounding, beside any in the core."""
         return 1.0 if self.compact else 7.5 if epsilon() > 1e-10 else 10.0
 
+    def __reduce__(self) -> tuple:
+        return as_kernel, (next(name for name, kernel in _KERNELS.items() if kernel is self),)
+
     def __call__(self, distance: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
         if not self.compact:
             return self.profile(distance)

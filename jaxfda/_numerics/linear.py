@@ -76,7 +76,7 @@ def inverse(matrix: Float[Array, "p p"]) -> Float[Array, "p p"]:
         entries = table[:, column]
         row = jnp.argmax(jnp.where(free, jnp.abs(entries), -1))
         pivot = table[row] / entries[row]
-        table = jnp.where((index == row)[:, None], pivot, table - entries[:, None] * pivot)
+        table = jnp.where((index == row)[:, None], pivot, table - entries[:, None] * pivot[None])
         return (table, free & (index != row)), row
 
     start = jnp.concatenate([matrix, jnp.eye(size)], 1), jnp.ones(size, bool)
@@ -90,7 +90,37 @@ def _inverse_tangent(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Arr
     return result, -contract("ij,jk,kl->il", result, *tangents, result)
 
 
+def nearest_zero(low: Array, high: Array) -> Array:
+    """An origin for sums: the point from `low` to `high` that is nearest zero, or 0 if none is.
+
+    It takes away a shared offset and keeps a constant exact. It also leaves no value larger than it
+    was, so that a wild one cannot cost the others any digits, as it would if it set the origin.
+    """
+    return jax.lax.stop_gradient(jnp.where(low <= high, jnp.clip(0, low, high), 0))
+
+
+def extent(values: Array, included: Bool[Array, "..."], axis: int = 0) -> tuple[Array, Array]:
+    """The least and greatest included value, without derivatives. They cross if there is none."""
+    values = jax.lax.stop_gradient(values)
+    included = included.reshape(*included.shape, *[1] * (values.ndim - included.ndim))
+    return jnp.where(included, values, jnp.inf).min(axis), jnp.where(
+        included, values, -jnp.inf
+    ).max(axis)
+
+
+def snapped(value: Array, target: Array, scale: Array) -> Array:
+    """`target` where a sum of terms of size `scale` misses it only by rounding, and else `value`.
+
+    Without this a plateau would fall on either side of a threshold at its own height. Derivatives
+    are always those of `value`.
+    """
+    fixed, target, scale = jax.lax.stop_gradient((value, target, scale))
+    return jnp.where(
+        jnp.abs(fixed - target) <= 32 * epsilon() * scale, target + (value - fixed), value
+    )
+
+
 def weighted_mean(values: Float[Array, "n ..."], weights: Float[Array, " n"]) -> Array:
-    """The mean over the first axis, summed about the heaviest row so offsets cost nothing."""
-    origin = jax.lax.stop_gradient(values[jnp.argmax(weights)])
-    return origin + contract("n,n...->...", weights, values - origin) / weights.sum()
+    """The mean over the first axis."""
+    origin = nearest_zero(*extent(values, weights > 0))
+    return origin + contract("n,n...->...", weights, values - origin[None]) / weights.sum()

@@ -1,5 +1,6 @@
 """Searching, selecting and running totals, in the forms that XLA runs quickly on a CPU."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -37,7 +38,7 @@ def _refine(before: Callable[[Array], Array], length: int, start: Array, depth: 
     """Find the lowest `depth` bits of `bisect`'s count."""
 
     def halve(step: Array, count: Array) -> Array:
-        trial = count + (1 << (depth - 1 - step)).astype(jnp.int32)
+        trial = count + jnp.asarray(1 << (depth - 1 - step), jnp.int32)
         return jnp.where((trial <= length) & before(trial - 1), trial, count)
 
     return jax.lax.fori_loop(0, depth, halve, start)
@@ -109,16 +110,25 @@ def median(values: Float[Array, " n"], included: Bool[Array, " n"]) -> Float[Arr
     return jnp.where(count > 0, (low + high) / 2, jnp.nan)
 
 
-def running_sum(values: Float[Array, "... n"]) -> Float[Array, "... n"]:
+def own_order(keys: list[Array], used: Bool[Array, " n"]) -> Int[Array, " n"]:
+    """The used rows in order of their keys, the first deciding first; and then the other rows."""
+    first, *rest = jax.lax.stop_gradient(keys)
+    columns = jnp.where(used, first, jnp.inf), *rest, jnp.arange(len(used), dtype=jnp.int32)
+    return jax.lax.sort(columns, num_keys=len(keys))[-1]
+
+
+def running_sum(values: Float[Array, "... n"], reverse: bool = False) -> Float[Array, "... n"]:
     """`cumsum` along the last axis; on a CPU as triangular products, three times faster."""
     length, block = values.shape[-1], 16
     if not on_cpu():
-        return jnp.cumsum(values, -1)
+        return jax.lax.cumsum(values, values.ndim - 1, reverse)
     if length <= 4 * block:
-        return contract("...j,ij->...i", values, jnp.tri(length, dtype=values.dtype))
+        subscripts = "...j,ji->...i" if reverse else "...j,ij->...i"
+        return contract(subscripts, values, jnp.tri(length, dtype=values.dtype))
     widths = [(0, 0)] * (values.ndim - 1) + [(0, -length % block)]
-    within = running_sum(jnp.pad(values, widths).reshape(*values.shape[:-1], -1, block))
-    earlier = shifted(running_sum(within[..., -1]), 1, 0)
+    within = running_sum(jnp.pad(values, widths).reshape(*values.shape[:-1], -1, block), reverse)
+    totals = running_sum(within[..., 0 if reverse else -1], reverse)
+    earlier = shifted(totals, -1 if reverse else 1, 0)
     return (within + earlier[..., None]).reshape(*values.shape[:-1], -1)[..., :length]
 
 
@@ -175,13 +185,26 @@ def latest(mask: Bool[Array, " n"]) -> Int[Array, " n"]:
     earliest = first(mask)
     carried = jax.lax.cummax(shifted(highest(words, starts, earliest), 1, earliest))
     words, carried = settled((words, carried))
-    so_far = words[:, None] & ((2 << jnp.arange(16, dtype=jnp.int32)) - 1)
+    so_far = words[:, None] & ((2 << jnp.arange(16, dtype=jnp.int32)) - 1)[None]
     return settled(highest(so_far, starts[:, None], carried[:, None])).reshape(-1)[: len(mask)]
 
 
+@functools.partial(jax.custom_jvp, nondiff_argnames=("bins",))
+def bin_sums(index: Int[Array, " n"], terms: list[Array], bins: int) -> list[Array]:
+    """Each array of terms summed by bin. Indices must be in range."""
+    return _bin_sums(index, terms, bins=bins)
+
+
+@bin_sums.defjvp
+def _bin_sums_tangent(
+    bins: int, primals: tuple, tangents: tuple
+) -> tuple[list[Array], list[Array]]:
+    changes = [jax.ops.segment_sum(change, primals[0], bins) for change in tangents[1]]
+    return bin_sums(*primals, bins), changes
+
+
 @over_rows
-def bin_sums(index: Int[Array, "rows n"], terms: list[Array], *, bins: int) -> list[Array]:
-    """Each array of terms summed by bin, along the last axis. Indices must be in range."""
+def _bin_sums(index: Int[Array, "rows n"], terms: list[Array], *, bins: int) -> list[Array]:
     rows = len(index)
 
     # One long scatter needs half the indices of a batch of them.

@@ -8,6 +8,7 @@ import numpy as np
 from jaxtyping import Bool
 
 from .arrays import AnyArray, eagerly, host_buffer, is_concrete, namespace, own, view
+from .checks import as_numbers, one_each, require
 
 _LARGEST_PADDED = 2**21  # Beyond this many numbers, a padded copy costs more than it saves.
 
@@ -76,3 +77,13 @@ def has_nan(array: AnyArray) -> Bool[AnyArray, " n"]:
     with eagerly(array):
         array = view(array)
         return (array != array).reshape(len(array), -1).any(1)
+
+
+def as_new_weights(weights: Any, usable: AnyArray, count: int) -> AnyArray:
+    """A user's weights for a fit's `count` rows, padded, and zero wherever `usable` is."""
+    weights = one_each(as_numbers(weights, "weights"), count, "weights")
+    weights = require(
+        weights, lambda w: (w >= 0) & (w < np.inf), "weights", "finite and non-negative"
+    )
+    with eagerly((weights, usable)):
+        return own(view(pad(weights, len(usable), 0)) * (view(usable) > 0))

@@ -15,7 +15,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from .arrays import AnyArray, float_type, is_concrete
+from .arrays import AnyArray, epsilon, float_type, is_concrete
+from .checks import flagged
 from .records import Record
 
 
@@ -72,3 +73,37 @@ class Precise(Record):
         return Precise(
             (total, *(jnp.broadcast_to(p, total.shape) for p in (lower[0] + lost, *lower[1:])))
         )
+
+
+def check_resolved(rows: AnyArray, name: str, describe: Callable[[np.ndarray], str]) -> None:
+    """Refuse rows of values that rounding to the working precision would visibly change."""
+    if not isinstance(rows, np.ndarray) or rows.dtype.itemsize <= float_type().itemsize:
+        return
+    # A few entries of each row show whether it is narrow enough to need a closer look.
+    low, high = _inner_range(rows[:, :: max(rows.shape[1] // 8, 1)])
+    narrow = flagged(~(high - low > 500 * epsilon() * np.abs(high)) & (high != 0))
+    if not len(narrow):
+        return
+    spreads = high - low
+    low, high = _inner_range(rows[narrow])
+    spreads[narrow] = high - low
+    bulk = (rows[narrow] >= low[:, None]) & (rows[narrow] <= high[:, None])
+    with np.errstate(over="ignore", invalid="ignore"):
+        lost = np.where(bulk, np.abs(rows[narrow].astype(float_type()) - rows[narrow]), 0).max(1)
+    # A curve that barely moves among others that do is, to all purposes, constant.
+    scale = np.fmax(high - low, np.median(np.nan_to_num(spreads)))
+    blurred = (lost > 1e-3 * scale) & (lost < np.inf) & (high - low > 1e-12 * np.abs(high))
+    if len(culprits := flagged(blurred)):
+        first = culprits[0]
+        raise ValueError(
+            f"`{name}` varies by only {high[first] - low[first]:.3g} around {high[first]:.6g} in "
+            f"{describe(narrow[culprits])}, which float32 cannot resolve. Subtract the offset, or "
+            "enable `jax_enable_x64`."
+        )
+
+
+def _inner_range(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Each row's least and greatest number, but for one at each end if there are plenty."""
+    ordered, count = np.sort(rows, 1), (rows == rows).sum(1)
+    tail, index = (count >= 8) * 1, np.arange(len(rows))
+    return ordered[index, tail], ordered[index, count - 1 - tail]

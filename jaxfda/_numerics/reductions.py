@@ -45,7 +45,7 @@ def masked_sum(mask: Bool[Array, "... n"], terms: Float[Array, "... n"]) -> Floa
 def tally(mask: Bool[Array, "... n"]) -> Float[Array, "..."]:
     """How often a mask holds. Floats sum several times faster than integers."""
     length = mask.shape[-1]
-    return masked_sum(mask, jnp.ones(length, jnp.float32 if length < 2**24 else jnp.int32))
+    return masked_sum(mask, jnp.ones(mask.shape, jnp.float32 if length < 2**24 else jnp.int32))
 
 
 def first(mask: Bool[Array, " n"]) -> Int[Array, ""]:

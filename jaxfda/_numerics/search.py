@@ -12,11 +12,13 @@ import jax
 import jax.core
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, PyTree
+from jaxtyping import Array, Bool, Float, Int, PyTree
 
 from .arrays import AnyArray, is_concrete, numpy_for, own, view
 from .chunks import is_shared_out, map_chunks
 from .descent import Progress
+from .linear import weighted_mean
+from .ordering import own_order
 from .records import Record
 from .staging import compiled, repeat
 from .tuning import LogSearch, Tuned
@@ -64,16 +66,27 @@ def _with_slope(
     return errors, slope, weights
 
 
-def scored_rows(count: int) -> np.ndarray:
-    """The rows on which to score a candidate, each against all others.
+def scored_rows(
+    keys: list[Array], used: Bool[Array, " n"]
+) -> tuple[Int[Array, " k"], Bool[Array, " k"]]:
+    """The rows on which to score a candidate, each against all others; and which of them count.
 
-    At most 2,048, so that tuning takes linear time; drawn at random, since a regular stride could
-    fall in step with a panel's sites.
+    At most 2,048, so that tuning takes linear time. They are spread evenly through the order of
+    `keys`, so that neither the order of the rows nor their padding chooses them.
     """
-    if count <= _MOST_SCORED:
-        return np.arange(count, dtype=np.int32)
-    drawn = np.random.default_rng(0).choice(count, _MOST_SCORED, replace=False)
-    return np.sort(drawn).astype(np.int32)
+    order, count = own_order(keys, used), used.sum()
+    slots = jnp.arange(min(len(used), _MOST_SCORED))
+    spread = ((slots + 0.5) * (count / _MOST_SCORED)).astype(slots.dtype)
+    return order[jnp.where(count > _MOST_SCORED, spread, slots)], slots < count
+
+
+def robust_deviation(x: Float[Array, "n p"], weights: Float[Array, " n"]) -> Float[Array, " p"]:
+    """Each column's standard deviation, or the width of its middle 80% if wild values make that less."""
+    deviation = jnp.sqrt(weighted_mean((x - weighted_mean(x, weights)[None]) ** 2, weights))
+    ordered, count = jnp.sort(jnp.where(weights[:, None] > 0, x, jnp.inf), 0), jnp.sum(weights > 0)
+    tail = jnp.maximum(count // 10, count > 4)
+    width = ordered[count - 1 - tail] - ordered[tail]
+    return jnp.where(width > 0, jnp.minimum(deviation, width), deviation)
 
 
 def scan_then_minimise(

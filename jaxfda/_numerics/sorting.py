@@ -16,10 +16,17 @@ _LEAST_ROWS = 32
 _LONGEST_ROW = 2**13
 
 
+@jax.custom_jvp
 def sort(values: Float[Array, "... n"]) -> Float[Array, "... n"]:
-    """Sorted values, without derivatives. Their bits are sorted, since integers compare faster."""
-    keys = _sort_rows(_ordered_bits(float_bits(jax.lax.stop_gradient(values))))
+    """Sorted values. Their bits are sorted, since integers compare faster."""
+    keys = _sort_rows(_ordered_bits(float_bits(values)))
     return jax.lax.bitcast_convert_type(_ordered_bits(keys), values.dtype)
+
+
+@sort.defjvp
+def _sort_tangent(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+    order = jnp.argsort(*primals)
+    return jnp.take_along_axis(*primals, order, -1), jnp.take_along_axis(*tangents, order, -1)
 
 
 def float_bits(values: Array) -> Array:

@@ -72,6 +72,21 @@ def shortcut(
     return jax.lax.cond(applies, expanded(quick), expanded(general))
 
 
+def with_rule_kept(function: Callable[..., Tree], *primals: PyTree) -> Tree:
+    """A `custom_jvp` function's result, for its own rule to return.
+
+    When JAX reverses a `scan`, it strips such calls of their rules, and a second derivative then
+    silently loses a term. It leaves whole a branch whose condition may vary, so this hides in one.
+    """
+    probe = jnp.stack([leaf.ravel()[:1].sum() for leaf in jax.tree.leaves(primals)])
+    shapes = jax.eval_shape(function, *primals)
+    return jax.lax.cond(
+        everywhere((probe == probe) | (probe != probe)),
+        lambda: function(*primals),
+        lambda: jax.tree.map(jnp.zeros_like, shapes),
+    )
+
+
 def repeat(
     unfinished: Callable[[Tree], AnyArray], advance: Callable[[Tree], Tree], state: Tree
 ) -> Tree:

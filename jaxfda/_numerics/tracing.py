@@ -6,10 +6,12 @@ old function reads. Tracing afresh and comparing the traces has neither fault, a
 
 import dataclasses
 import hashlib
+import re
 import weakref
-from collections.abc import Callable, Hashable
-from typing import Any
+from collections.abc import Callable, Hashable, Iterator
+from typing import Any, NamedTuple
 
+import cloudpickle
 import equinox as eqx
 import jax
 import jax.core
@@ -25,10 +27,38 @@ _known: weakref.WeakKeyDictionary[Any, frozenset] = weakref.WeakKeyDictionary()
 
 
 @dataclasses.dataclass(frozen=True)
+class Portable:
+    """Something of the user's that a fit holds, such as an optimiser, and that is made of closures.
+
+    The standard `pickle` cannot save those, so cloudpickle does it when the user pickles the fit.
+    """
+
+    value: Any
+
+    def __getstate__(self) -> "_Saved":
+        return _Saved(self.value)
+
+    def __setstate__(self, state: tuple[Any]) -> None:
+        object.__setattr__(self, "value", state[0])
+
+
+class _Saved(NamedTuple):
+    value: Any
+
+    def __reduce__(self) -> tuple:
+        return cloudpickle.loads, (cloudpickle.dumps((self.value,)),)
+
+
+@dataclasses.dataclass(frozen=True)
 class _Steps:
     jaxpr: Any = dataclasses.field(compare=False)
     signature: Hashable
     result: Any
+    source: tuple[Portable, tuple] | None = dataclasses.field(default=None, compare=False)
+    """The function and its example arguments, since a trace cannot be pickled."""
+
+    def __reduce__(self) -> tuple:
+        return _traced_again, (self.source, digest(self.jaxpr, []))
 
 
 class Traced(Record):
@@ -39,13 +69,88 @@ class Traced(Record):
 
     @staticmethod
     def of(function: Callable[..., Any], *examples: Any) -> "Traced":
+        """For a function that will not be differentiated."""
         closed, result = jax.make_jaxpr(lambda *x: function(*x), return_shape=True)(*examples)
         steps = _Steps(closed.jaxpr, signature(closed.jaxpr), jax.tree.structure(result))
         return Traced(list(closed.consts), steps)
 
+    @staticmethod
+    def with_derivatives(function: Callable[..., Any], *examples: Any) -> "Traced":
+        """A trace does not show custom derivatives, so any that it has are traced too."""
+        traced = Traced.of(function, *examples)
+        steps = traced.steps
+        custom = any("custom_" in step.primitive.name for step in equations(steps.jaxpr))
+        rules = _second_derivative(traced, examples) if custom else None
+        steps = _Steps(
+            steps.jaxpr, (steps.signature, rules), steps.result, (Portable(function), examples)
+        )
+        return Traced(traced.constants, steps)
+
     def __call__(self, *arguments: Any) -> Any:
         leaves = jax.core.eval_jaxpr(self.steps.jaxpr, self.constants, *jax.tree.leaves(arguments))
         return self.steps.result.unflatten(leaves)
+
+
+def _second_derivative(traced: Traced, examples: tuple) -> Hashable:
+    """The signature of a trace that runs through a function's first and second derivatives."""
+
+    def gradient(function: Callable[[Any], Any]) -> Callable[[Any], Any]:
+        def total(point: Any) -> Any:
+            return sum((x**2).sum() for x in jax.tree.leaves(function(point)))
+
+        return eqx.filter_grad(total)
+
+    try:
+        closed = jax.make_jaxpr(gradient(gradient(lambda point: point[0](*point[1]))))(
+            (traced, examples)
+        )
+    except (NotImplementedError, TypeError, ValueError):
+        return object()  # With no way to compare it, it shares no compilation.
+    return _of_setting(closed)
+
+
+def _traced_again(source: tuple[Portable, tuple], expected: str) -> _Steps:
+    steps = Traced.with_derivatives(source[0].value, *source[1]).steps
+    if digest(steps.jaxpr, []) != expected:
+        raise ValueError(
+            "This fit's `metric` or `locating` function has changed since. Fit it again."
+        )
+    return steps
+
+
+def equations(jaxpr: Any, seen: set[int] | None = None) -> Iterator[Any]:
+    """A trace's equations, and those of each trace within it."""
+    seen = set() if seen is None else seen
+    for equation in jaxpr.eqns:
+        yield equation
+        for inner in jaxprs_in_params(equation.params):
+            if id(inner) not in seen:
+                seen.add(id(inner))
+                yield from equations(inner, seen)
+
+
+def digest(jaxpr: Any, constants: list[Any]) -> str:
+    """Like `signature`, but the same in every process that has the same libraries."""
+    numbers = [*constants]
+
+    def collect(value: Any) -> None:
+        """A printed trace leaves out the arrays that inner traces close over, and rounds others."""
+        if isinstance(value, Jaxpr | ClosedJaxpr):
+            inner = getattr(value, "jaxpr", value)
+            numbers.extend(getattr(value, "consts", ()))
+            numbers.extend(x.val for x in inner.outvars if isinstance(x, Literal))
+            for equation in inner.eqns:
+                numbers.extend(x.val for x in equation.invars if isinstance(x, Literal))
+                collect(list(equation.params.values()))
+        elif isinstance(value, tuple | list):
+            for item in value:
+                collect(item)
+        elif isinstance(value, jax.Array | np.ndarray):
+            numbers.append(value)
+
+    collect(jaxpr)
+    text = re.sub(r"0x[0-9a-f]+", "", jaxpr.pretty_print(use_color=False))
+    return hashlib.sha256(repr((text, [*map(_content, numbers)])).encode()).hexdigest()
 
 
 def signature(jaxpr: Any) -> Hashable:

@@ -1,5 +1,6 @@
 """Minimise a loss over positive parameters, such as bandwidths."""
 
+import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -60,7 +61,8 @@ def tune(
     Args:
         loss: A function from parameters to a scalar.
         init: Where to start: a positive number, or any pytree of positive arrays.
-        optimizer: Any optax optimiser. The default is L-BFGS with step halving.
+        optimizer: An optax optimiser that updates plain parameters, which `lookahead` does not.
+            The default is L-BFGS with step halving.
         lower: A bound for every parameter, or a pytree of bounds like `init`.
         upper: Likewise.
         max_steps: By default 100, or 1,000 with an `optimizer`.
@@ -76,7 +78,7 @@ def tune(
     if is_concrete((lower, upper)) and any(np.any(np.asarray(a) > np.asarray(b)) for a, b in pairs):
         raise ValueError("`lower` must not exceed `upper`.")
     default_steps = 100 if optimizer is None else 1000
-    steps = default_steps if max_steps is None else as_count(max_steps, "max_steps", 1)
+    steps = default_steps if max_steps is None else as_count(max_steps, "max_steps", 1, 10**6)
 
     def of_logs(point: PyTree) -> Array:
         value = jnp.asarray(loss(jax.tree.map(jnp.exp, point)), float)
@@ -89,7 +91,12 @@ def tune(
     if is_concrete(tuned.loss):
         if not np.isfinite(np.asarray(tuned.loss)):
             raise ValueError("`loss` is not finite at `init`. Start where it can be evaluated.")
-        if not tuned.converged:
+        if not tuned.converged and tuned.steps == 1 < steps:
+            warn(
+                "`tune` had not converged: `loss` has no slope at `init`. If it moves in jumps, as "
+                "a quantile fit's `cv_error` does, compare its values instead."
+            )
+        elif not tuned.converged:
             warn(
                 f"`tune` had not converged after {int(tuned.steps)} steps. Check `.history`, or "
                 "raise `max_steps`."
@@ -128,7 +135,10 @@ def _tune(
         )
         return search.evaluation(point, loss, gradient)
 
-    return search.result(search.walk.run(evaluate, search.begin(start)))
+    tuned = search.result(search.walk.run(evaluate, search.begin(start)))
+    # With no slope at the start, nothing shows that the start is a minimum.
+    flat = (tuned.steps == 1) & ~tuned.at_edge
+    return dataclasses.replace(tuned, converged=tuned.converged & ~flat)
 
 
 class LogSearch(NamedTuple):

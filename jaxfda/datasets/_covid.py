@@ -1,5 +1,7 @@
 """The expectile paper's COVID-19 data."""
 
+import hashlib
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -12,6 +14,7 @@ _STATES = (
     "MT NE NV NH NJ NM NY NC ND OH OK OR PA RI SC SD TN TX UT VT VA WA WV WI WY"
 )
 _NOT_STATES = [11, 72]  # The District of Columbia and Puerto Rico.
+_CHECKSUM = "f3fdea195173d152a060a3e87d979de4f8b21a82e2e7394b906121f5807eef09"
 
 
 class CovidTracking(NamedTuple):
@@ -42,18 +45,38 @@ def covid_tracking(folder: Folder = None) -> CovidTracking:
     """
     import pandas as pd
 
-    history = pd.read_csv(fetch("all-states-history.csv", folder), parse_dates=["date"])
     census = pd.read_csv(fetch("CenPop2020_Mean_ST.txt", folder), encoding="utf-8-sig")
     census = census.set_index("STATEFP").drop(_NOT_STATES).sort_index()
     states, dates = (
         np.array(_STATES.split()),
         np.arange("2020-03-04", "2021-03-08", dtype="datetime64[D]"),
     )
-    cases, patients = (
-        history.pivot(index="state", columns="date", values=name)
-        .reindex(index=states, columns=dates)
-        .to_numpy(float)
-        for name in ("positiveIncrease", "hospitalizedCurrently")
-    )
+    cases, patients = _panels(fetch("all-states-history.csv", folder), states, dates)
     sites, population = np.array(census[["LATITUDE", "LONGITUDE"]]), np.array(census["POPULATION"])
     return CovidTracking(states, dates, cases, patients, sites, population)
+
+
+def _panels(path: Path, states: np.ndarray, dates: np.ndarray) -> list[np.ndarray]:
+    """New cases and hospital patients, checked against the published numbers."""
+    import pandas as pd
+
+    refusal = (
+        f"{path} is not the published table: the checksum of its numbers differs. Delete it and "
+        "download it again; or put a good copy in a folder, and pass that as `folder`."
+    )
+    try:
+        history = pd.read_csv(path, parse_dates=["date"])
+        panels = [
+            history.pivot(index="state", columns="date", values=name)
+            .reindex(index=states, columns=dates)
+            .to_numpy(float)
+            for name in ("positiveIncrease", "hospitalizedCurrently")
+        ]
+    except (KeyError, ValueError) as error:
+        raise ValueError(refusal) from error
+    if (
+        hashlib.sha256(np.nan_to_num(panels, nan=0.5).astype("<f8").tobytes()).hexdigest()
+        != _CHECKSUM
+    ):
+        raise ValueError(refusal)
+    return panels

@@ -7,7 +7,7 @@ from pathlib import Path
 _FILES = {
     "all-states-history.csv": (
         "https://covidtracking.com/data/download/all-states-history.csv",
-        "e852fcc6847dbfa543e765a53369eba8effec4f2f5a83272058004a39be6d855",
+        None,  # `covid_tracking` checks its table, since the bytes of a live export may vary.
     ),
     "CenPop2020_Mean_ST.txt": (
         "https://www2.census.gov/geo/docs/reference/cenpop2020/CenPop2020_Mean_ST.txt",
@@ -31,7 +31,7 @@ Folder = str | os.PathLike[str] | None
 
 
 def fetch(name: str, folder: Folder) -> Path:
-    """The path to a verified file: in `folder` or `$JAXFDA_DATA` if set, and otherwise in the
+    """The path to a file: in `folder` or `$JAXFDA_DATA` if set, and otherwise in the
     cache.
 
     A user's folder is only ever read, and nothing is downloaded for it.
@@ -41,11 +41,17 @@ def fetch(name: str, folder: Folder) -> Path:
     url, checksum = _FILES[name]
     folder = os.environ.get("JAXFDA_DATA") if folder is None else folder
     if not folder:
-        return Path(pooch.retrieve(url, f"sha256:{checksum}", name, pooch.os_cache("jaxfda")))  # pyright: ignore
+        try:
+            return Path(pooch.retrieve(url, checksum, name, pooch.os_cache("jaxfda")))  # pyright: ignore
+        except (OSError, ValueError) as error:
+            raise OSError(
+                f"{name} could not be downloaded from {url}: {error} To work offline, put the file "
+                "in a folder, and pass that as `folder` or set JAXFDA_DATA to it."
+            ) from error
     path = Path(folder).expanduser() / name
     if not path.is_file():
         raise FileNotFoundError(f"{name} is not in {folder}. Download it there from {url}.")
-    if pooch.file_hash(str(path)) != checksum:
+    if checksum and pooch.file_hash(str(path)) != checksum:
         raise ValueError(
             f"{path} is not the published file: its checksum differs. Download it again from {url}."
         )
