@@ -90,22 +90,24 @@ def test_indexing_keeps_ids_and_gaps():
 
 def default_gaps(times):
     steps = np.diff(np.unique(times))
+    padded = np.pad(steps, 5, constant_values=np.median(steps))
 
     def limit(k):
-        sides = [np.median(x) for x in (steps[max(k - 5, 0) : k], steps[k + 1 : k + 6]) if len(x)]
-        return 20 * max([np.median(steps), *sides])
+        return 20 * max(map(np.median, (steps, padded[k : k + 5], padded[k + 6 : k + 11])))
 
     return sum(step for k, step in enumerate(steps) if step > limit(k))
 
 
 @pytest.mark.filterwarnings("ignore::jaxfda.JaxfdaWarning")
-@given(
-    st.lists(st.sampled_from([0, 1, 1, 1, 2, 20, 21, 45, 900]), min_size=1, max_size=15).filter(any)
-)
-def test_default_gap_follows_the_sampling_rate(steps):
-    times = np.cumsum([0, *steps])
+@given(st.integers(0, 2**32), st.integers(1, 15))
+def test_default_gap_among_random_times_follows_their_rate(seed, count):
+    rng = np.random.default_rng(seed)
+    steps = rng.choice([0, 1, 1, 1, 2, 20, 45, 900], count) * rng.exponential(size=count)
+    times = np.cumsum([0, 1, *steps])
     assert_allclose(
-        duration(Curves.from_grid(np.ones(len(times)), times)), times[-1] - default_gaps(times)
+        duration(Curves.from_grid(np.ones(len(times)), times)),
+        times[-1] - default_gaps(times),
+        rtol=1e-6,
     )
 
 
@@ -153,6 +155,7 @@ def test_a_spacing_of_exactly_max_gap_is_bridged():
             "infinite.*curve 'a'",
         ),
         (lambda: Curves.from_grid([1, 1e300]), ValueError, "infinite in float32"),
+        (lambda: Curves.from_grid(1e9 + np.arange(10.0)), ValueError, "Subtract the offset"),
         (lambda: Curves.from_grid([1, 2, 3], [0, 1]), ValueError, "`times` must have shape"),
         (lambda: Curves.from_grid(np.ones((2, 2, 2))), ValueError, "`values` must have shape"),
         (lambda: Curves.from_grid([[1, 2], [3]]), ValueError, "from_lists"),
@@ -179,11 +182,6 @@ def test_a_spacing_of_exactly_max_gap_is_bridged():
 def test_bad_input_names_its_cause(build, error, message):
     with pytest.raises(error, match=message):
         build()
-
-
-def test_values_that_float32_cannot_resolve_warn():
-    with pytest.warns(fda.JaxfdaWarning, match="Subtract the offset"):
-        Curves.from_grid(1e9 + np.arange(10.0))
 
 
 def test_bad_traced_input_is_nan_for_its_curve_alone():

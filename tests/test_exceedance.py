@@ -71,7 +71,6 @@ def test_quantiles_of_long_awkward_curves(rng):
     expected = np.array([oracles.quantiles(times, y, LEVELS) for y in values])
     spread = np.ptp(expected, axis=1, keepdims=True)
     assert (np.abs(result.quantile(LEVELS) - expected) / spread).max() < 1e-3
-    # Fits take a quicker route.
     tabulated = np.concatenate(
         [fda.frechet_mean(result[row]).quantile(LEVELS) for row in range(len(values))]
     )
@@ -239,6 +238,8 @@ def test_wasserstein_distances_between_uniform_laws():
         (lambda e: e.survival(np.nan), "`u` must be a number"),
         (lambda e: e.density(0, -1), "`delta` must be positive"),
         (lambda e: e.time_between(2, 1), "`low` must not exceed"),
+        (lambda e: fda.frechet_mean(e, levels=10**10), "`levels` must be from 1 to"),
+        (lambda e: fda.wasserstein(e, e, levels=10**10), "`levels` must be from 1 to"),
         (lambda e: fda.wasserstein(e, e[:2]), "pairwise_wasserstein"),
         (
             lambda e: fda.soft_exceedance(Curves.from_grid([1, 2]), 0),

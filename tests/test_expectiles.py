@@ -286,19 +286,42 @@ def test_cross_validation_holds_out_groups(rng, x64):
     )
 
 
-def test_automatic_fits_are_guarded_and_given_ones_are_plain(rng):
+def test_automatic_fits_follow_a_trend_but_not_through_a_floor_of_zero(rng):
     x = rng.uniform(1, 2, 120)
     automatic = fda.expectile_regression(curves_of(x), x)
     assert automatic.selection.candidates[0] == 10
-    far = automatic.predict(curves_of([-50, 1.5, 50]))
-    assert far[0] > 0.5 and far[2] < 2.5
-    assert_allclose(far[1], 1.5, rtol=1e-5)
-    assert_allclose(
-        fda.expectile_regression(curves_of(x), x, neighbours=40).predict(curves_of([50])),
-        50,
-        rtol=1e-3,
-    )
+    assert_allclose(automatic.predict(curves_of([-50, 1.5, 50])), [-50, 1.5, 50], rtol=1e-3)
     assert fda.expectile_regression(curves_of(x), x - x.min()).predict(curves_of([-50])) == 0
+    given = fda.expectile_regression(curves_of(x), x - x.min(), neighbours=40)
+    assert_allclose(given.predict(curves_of([-50])), -50 - x.min(), rtol=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("regress", "oracle", "power"),
+    zip(REGRESSIONS, [oracles.local_expectile, oracles.local_quantile], [2, 1], strict=True),
+)
+def test_k_is_chosen_by_the_held_out_loss_at_the_levels(rng, regress, oracle, power):
+    (x, y), levels, groups = rng.normal(size=(2, 30)), np.array([0.7, 0.95]), np.arange(30) // 2
+
+    def loss(row, k):
+        offsets, known = (x - x[row])[groups != groups[row]], y[groups != groups[row]]
+        kernel = np.maximum(1 - offsets**2 / np.sort(offsets**2)[k - 1], 0)
+        residuals = y[row] - np.sort([oracle(offsets, known, kernel, level) for level in levels])
+        return np.abs(levels - (residuals <= 0)) * np.abs(residuals) ** power
+
+    expected = [np.mean([loss(row, k) for row in range(30)]) for k in (8, 25)]
+    fit = regress(curves_of(x), y, levels, neighbours=[8, 25], groups=groups)
+    assert_allclose(fit.selection.errors, expected, rtol=1e-4)
+    assert (
+        fit.neighbours == (8, 25)[np.argmin(expected)]
+        and fit.cv_error == fit.selection.errors.min()
+    )
+
+
+def test_a_one_per_cent_tail_is_passed_about_that_often(rng):
+    scores, y = sample(rng, 5000)
+    fit = fda.quantile_regression(curves_of(scores[:1000]), y[:1000], 0.99)
+    assert 0.002 < np.mean(y[1000:] > fit.predict(curves_of(scores[1000:]))) < 0.025
 
 
 def test_a_fixed_bandwidth_can_be_tuned(rng, x64):

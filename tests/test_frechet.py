@@ -47,7 +47,9 @@ def test_projection_of_batches(reference, rng, tolerance):
 
 def test_projection_derivatives(rng, x64):
     def summary(p):
-        return jnp.sum(jnp.arange(12) * fda.project_monotone(p[0], weights=p[1], upper=p[2]) ** 2)
+        return jnp.sum(
+            jnp.arange(12)[None] * fda.project_monotone(p[0], weights=p[1], upper=p[2]) ** 2
+        )
 
     oracles.assert_derivatives(summary, (rng.normal(size=(5, 12)), rng.uniform(1, 2, 12), 0.3))
     assert_allclose(jax.jacrev(fda.project_monotone)(jnp.ones(3)), np.eye(3))

@@ -22,7 +22,7 @@ def people(key, count, days=1, slope=1.0):
     shift, spread = jax.random.uniform(for_day, (2, count * days, 1), minval=-0.3, maxval=0.3)
     return (
         jnp.repeat(x, days),
-        Exceedance.from_quantiles(level[:, None] + shift + (1 + spread) * NORMAL),
+        Exceedance.from_quantiles(level[:, None] + shift + (1 + spread) * NORMAL[None]),
         np.repeat(np.arange(count), days),
     )
 
@@ -213,3 +213,15 @@ def test_the_conformal_radius_is_the_right_order_statistic():
     ]
     with pytest.warns(fda.JaxfdaWarning, match="at least 9"):
         assert radius(8) == np.inf
+
+
+def test_entries_that_stay_put_do_not_widen_the_rest_of_a_band():
+    fit = fda.global_frechet(*people(KEY, 60)[:2])
+
+    def statistic(fit):
+        shares = fit.expected_survival(GRID, 0.5)
+        # One is constant but for rounding, and the others move in few replicates.
+        return shares, (shares + 1) / 3 - shares / 3, 1.0 * (fit.weights[:20] > 4.5)
+
+    alone = fda.bootstrap_band(fit, lambda fit: statistic(fit)[0], KEY)
+    assert_allclose(fda.bootstrap_band(fit, statistic, KEY).upper[0], alone.upper, rtol=1e-5)

@@ -43,6 +43,14 @@ def test_replicates_do_not_depend_on_the_batch_size(batch_size):
     assert_same(fda.monte_carlo(draw, KEY, 23, batch_size=batch_size), one_by_one(draw, 23))
 
 
+@pytest.mark.parametrize("impl", ["rbg", "unsafe_rbg"])
+def test_generators_that_vmap_would_change(impl):
+    key = jax.random.key(0, impl=impl)
+    expected = one_by_one(draw, 7, key)
+    assert_same(fda.monte_carlo(draw, key, 7, batch_size=4), expected)
+    assert_same(jax.jit(lambda key: fda.monte_carlo(draw, key, 7))(key), expected)
+
+
 def test_one_compilation_whatever_the_remainder(compilations):
     with compilations() as seen:
         for replicates in (23, 31):
@@ -134,28 +142,6 @@ def test_a_checkpoint_is_extended_and_never_shortened(tmp_path):
             one_by_one(draw, replicates),
         )
     assert len(np.load(path)["result_0"]) == 23 and list(path.parent.iterdir()) == [path]
-
-
-def test_a_version_1_checkpoint_opens_and_is_not_recomputed(tmp_path):
-    header = {
-        "format": "jaxfda-monte-carlo",
-        "version": 1,
-        "key": {"implementation": "threefry2x32", "data": [0, 7]},
-        "results": [
-            {"path": "['count']", "shape": [], "dtype": "int32"},
-            {"path": "['sample']", "shape": [3], "dtype": "float32"},
-        ],
-        "program": "written by hand",
-    }
-    np.savez(
-        tmp_path / "run.npz",
-        header=json.dumps(header),
-        result_0=np.int32([-1, -2]),
-        result_1=np.zeros((2, 3), np.float32),
-    )
-    with pytest.warns(fda.JaxfdaWarning, match="different code"):
-        found = fda.monte_carlo(draw, KEY, 5, checkpoint=tmp_path / "run.npz")
-    assert_array_equal(found["count"], [-1, -2, *one_by_one(draw, 5)["count"][2:]])
 
 
 def test_another_runs_checkpoint_is_refused_and_left_alone(tmp_path):

@@ -37,7 +37,7 @@ def test_glucose_with_a_417_day_gap(data_folder):
         default = fda.Curves.from_frame(table, id="id", time="time", value="gl")
     table["days"] = (pd.to_datetime(table.time) - pd.Timestamp(0)) / pd.Timedelta(days=1)
     for curves, minutes in [
-        (default, 100),
+        (default, 22.5),  # Up to three readings of a five-minute clock may be missing.
         (fda.datasets.glucose(data_folder / "upstream").glucose, 45),
     ]:
         expected = [

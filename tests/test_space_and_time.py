@@ -1,6 +1,9 @@
+import shutil
+
 import jax
 import numpy as np
 import oracles
+import pandas as pd
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
@@ -156,3 +159,24 @@ def test_verified_files_in_the_cache_are_not_downloaded_again(data_folder, monke
         "pooch.core.stream_download", lambda *_, **__: pytest.fail("It tried to download.")
     )
     assert fda.datasets.covid_tracking().hospitalised.shape == (50, 369)
+
+
+def test_the_covid_table_loads_from_other_bytes_but_not_with_other_numbers(data_folder, tmp_path):
+    shutil.copy(data_folder / "upstream" / "CenPop2020_Mean_ST.txt", tmp_path)
+    table = pd.read_csv(data_folder / "upstream" / "all-states-history.csv")
+    table[::-1].to_csv(tmp_path / "all-states-history.csv", lineterminator="\r\n")
+    assert np.nanmax(fda.datasets.covid_tracking(tmp_path).new_cases) == 71_734
+    table.replace(71_734, 7_173).to_csv(tmp_path / "all-states-history.csv")
+    with pytest.raises(ValueError, match="not the published table"):
+        fda.datasets.covid_tracking(tmp_path)
+
+
+def test_a_failed_download_says_how_to_work_offline(tmp_path, monkeypatch):
+    def offline(*_, **__):
+        raise ConnectionError("No route.")
+
+    monkeypatch.delenv("JAXFDA_DATA", raising=False)
+    monkeypatch.setattr("pooch.os_cache", lambda name: tmp_path)
+    monkeypatch.setattr("pooch.core.stream_download", offline)
+    with pytest.raises(OSError, match=r"No route.*`folder` or set JAXFDA_DATA"):
+        fda.datasets.covid_tracking()

@@ -193,6 +193,7 @@ def test_responses_of_an_expectile_fit_pair_by_id(study):
         ".",
     ],
 )
+@pytest.mark.filterwarnings("ignore:The p-value is only approximate")
 def test_formulas(study, formula):
     people, days = study
     fit = fda.global_frechet(people, days, formula=formula)

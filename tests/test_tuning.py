@@ -78,3 +78,8 @@ def test_a_loss_sees_the_data_of_the_moment_and_compiles_once(compilations):
         check(5, loss)
         check(7, lambda h: loss(h))
     assert not seen
+
+
+def test_a_loss_with_no_slope_is_not_called_converged():
+    with pytest.warns(fda.JaxfdaWarning, match="no slope"):
+        assert not fda.tune(lambda h: jnp.floor(h), 2.5).converged

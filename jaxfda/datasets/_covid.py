@@ -45,13 +45,13 @@ def covid_tracking(folder: Folder = None) -> CovidTracking:
     """
     import pandas as pd
 
-    census = pd.read_csv(fetch("CenPop2020_Mean_ST.txt", folder), encoding="utf-8-sig")
-    census = census.set_index("STATEFP").drop(_NOT_STATES).sort_index()
     states, dates = (
         np.array(_STATES.split()),
         np.arange("2020-03-04", "2021-03-08", dtype="datetime64[D]"),
     )
     cases, patients = _panels(fetch("all-states-history.csv", folder), states, dates)
+    census = pd.read_csv(fetch("CenPop2020_Mean_ST.txt", folder), encoding="utf-8-sig")
+    census = census.set_index("STATEFP").drop(_NOT_STATES).sort_index()
     sites, population = np.array(census[["LATITUDE", "LONGITUDE"]]), np.array(census["POPULATION"])
     return CovidTracking(states, dates, cases, patients, sites, population)
 
