@@ -197,7 +197,7 @@ def test_the_library_runs_with_jit_disabled():
 
     def analyse():
         fit = fda.global_frechet(data.x, fda.exceedance(fda.smooth(data.curves, 4.0)), levels=4)
-        return fit.predict(AT).time_above(U), fda.expectile(data.y, 0.8)
+        return fit.predict(AT).time_above(U), fda.monte_carlo(jax.random.normal, KEY, 3)
 
     with jax.disable_jit():
         found = analyse()

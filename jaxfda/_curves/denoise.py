@@ -11,8 +11,8 @@ from .._numerics.arrays import adopt, is_concrete, namespace, view
 from .._numerics.checks import flagged, warn
 from .._numerics.chunks import map_rows
 from .._numerics.linear import contract, inverse, nearest_zero, ratio, root, weighted_mean
-from .._numerics.ordering import at, median, positions, running_count
-from .._numerics.padding import padded_length, trim
+from .._numerics.ordering import at, median, own_order, positions, running_count
+from .._numerics.padding import bucket, padded_length, trim
 from .._numerics.precise import Precise
 from .._numerics.staging import compiled, each, staged
 from .alignment import align, joint_grid
@@ -56,7 +56,7 @@ def denoise(curves: Curves) -> Curves:
     values, sampling = padded_batch(
         curves.values, curves.sampling, length if shared else padded_length(curves.values, 1)
     )
-    grid = joint_grid(curves.sampling, length if shared else max(values.shape[1], _LEAST_GRID))
+    grid = joint_grid(curves.sampling, length if shared else max(bucket(length), _LEAST_GRID))
     values = adopt(trim(trim(_denoise(values, sampling, grid), count), length, axis=1))
     if is_concrete(values) and len(empty := flagged(np.isnan(np.asarray(values)).all(1))):
         warn(
@@ -120,18 +120,19 @@ def _pool_twice(values: Array, sampling: Sampling, grid: Precise) -> _Pooled:
     poolable = ~jnp.isnan(align(values, sampling, grid)).any(1, keepdims=True)
     counted = poolable & sampling.present
     origin = nearest_zero(jnp.nanmin(values), jnp.nanmax(values))
+    signs = _signs(values)
     values -= origin
 
     def pool(probe: Array, _: None) -> tuple[Array, tuple[Array, ...]]:
         pooled, noise = _pool(
-            jnp.where(counted, values + _NUDGE * probe, 0), sampling, grid, poolable[:, 0] * 1.0
+            jnp.where(counted, values + _NUDGE * probe, 0),
+            sampling,
+            grid,
+            poolable[:, 0] * 1.0,
+            signs[0],
         )
         typical = map_rows(_without_outliers, (noise, counted), cost=noise.shape[1])
-        return typical * _signs(noise.shape, 1), (
-            probe,
-            pooled,
-            ratio(jnp.sum(noise**2), jnp.sum(typical**2), 1),
-        )
+        return typical * signs[1], (probe, pooled, ratio(jnp.sum(noise**2), jnp.sum(typical**2), 1))
 
     _, (probes, pooled, inflation) = jax.lax.scan(pool, jnp.zeros_like(values), length=2)
     readings = values[None] + _NUDGE * probes
@@ -172,8 +173,17 @@ def _trust(
     return jnp.clip(ratio(gain - 2 * doubt, jnp.sum(change[0] ** 2)), 0, 1)
 
 
-def _signs(shape: tuple[int, ...], stream: int) -> Array:
-    return jax.random.rademacher(jax.random.key(stream), shape, float)
+def _signs(values: Float[Array, "n N"]) -> Float[Array, "2 n N"]:
+    """Two random signs for each reading, which neither the curves' order nor padding changes."""
+    known = jnp.nan_to_num(values)
+    keys = [jnp.nanmax(values, 1), jnp.sum(known * jnp.cos(jnp.arange(known.shape[1]))[None], 1)]
+    ranks = jnp.argsort(own_order(keys, ~jnp.isnan(keys[0])))
+
+    def draw(rank: Array) -> Array:
+        key = jax.random.fold_in(jax.random.key(0, impl="threefry2x32"), rank)
+        return jax.random.rademacher(key, (values.shape[1], 2), float)
+
+    return jnp.moveaxis(jax.vmap(draw)(ranks), -1, 0)
 
 
 def _without_outliers(row: tuple[Array, Array]) -> Array:
@@ -183,7 +193,9 @@ def _without_outliers(row: tuple[Array, Array]) -> Array:
     return jnp.clip(noise, -limit, limit)
 
 
-def _pool(values: Array, sampling: Sampling, grid: Precise, weights: Array) -> tuple[Array, Array]:
+def _pool(
+    values: Array, sampling: Sampling, grid: Precise, weights: Array, signs: Array
+) -> tuple[Array, Array]:
     """Each curve as predicted by the sample's factors, and a sample of its noise.
 
     Each pass fills the grid from the last one's fit plus its residuals, and so estimates the noise
@@ -203,7 +215,7 @@ def _pool(values: Array, sampling: Sampling, grid: Precise, weights: Array) -> t
         )
         filled, sample, squares = jnp.nan_to_num(
             jax.vmap(align, (0, None, None))(
-                jnp.stack([residuals, noise * _signs(noise.shape, 0), noise**2]), sampling, grid
+                jnp.stack([residuals, noise * signs, noise**2]), sampling, grid
             )
         )
         factors = estimate(on_grid + filled, sample, weights)

@@ -14,10 +14,9 @@ from jaxtyping import Array, Bool, Float, Int
 
 from .._numerics.arrays import epsilon
 from .._numerics.descent import Walk, largest
-from .._numerics.linear import contract, inverse
-from .._numerics.ordering import at, kth_smallest
-from .._numerics.reductions import first
-from .._numerics.sorting import sort
+from .._numerics.linear import contract, inverse, ratio
+from .._numerics.ordering import kth_smallest
+from .._numerics.reductions import first, masked_sum, tally
 from .._numerics.staging import settled
 from .asymmetry import Asymmetry
 from .problem import Problem
@@ -80,10 +79,10 @@ def fit_quantile(
         )
         return _Vertex(*moved[:2], jnp.where(optimal, held, moved[2]), optimal, vertex.steps + 1)
 
-    median, jittered = _jittered(fixed.response, weights > 0)
+    centre, jittered = _jittered(fixed.response, weights > 0)
     initial = _Vertex(
         jnp.stack(fixed.regressors),
-        start.at[0].add(-median),
+        start.at[0].add(-centre),
         jnp.full(count, -1, jnp.int32),
         jnp.array(False),
         jnp.array(0),
@@ -100,16 +99,25 @@ def fit_quantile(
 
 
 def _jittered(response: Array, used: Array) -> tuple[Array, Array]:
-    """The median, and the responses' distances from it, slightly jittered: ties would let the walk
-    stall. Each moves by a share of its own size or of the bulk's, never of a wild value's.
+    """The centre of the bulk of the responses, and their distances from it, slightly jittered: ties
+    would let the walk stall. Each moves by a share of its own size or of the bulk's, never of a wild
+    value's.
     """
-    ordered, count = sort(jnp.where(used, response, jnp.inf)), used.sum()
-    low, median, high = jnp.nan_to_num(at(ordered, count * jnp.arange(1, 4) // 4), posinf=0)
-    centred = jnp.where(used, response - median, 0)
-    nearest = jnp.min(jnp.where(centred != 0, jnp.abs(centred), jnp.inf))
-    bulk = jnp.maximum(high - low, jnp.where(nearest < jnp.inf, nearest, 1)) / 4
+
+    def trim(bulk: Array, _: None) -> tuple[Array, tuple[Array, Array]]:
+        centre = ratio(masked_sum(bulk, response), tally(bulk))
+        distances = jnp.abs(response - centre)
+        spread = ratio(masked_sum(bulk, distances), tally(bulk))
+        return bulk & (distances <= 1.5 * spread), (centre, spread)
+
+    centres, spreads = jax.lax.scan(trim, used, length=3)[1]
+    centred = jnp.where(used, response - centres[-1], 0)
+    # If the bulk is all one value, any jitter short of the next will do.
+    nearest = jnp.min(jnp.where(jnp.abs(centred) > 4 * spreads[-1], jnp.abs(centred), jnp.inf))
+    tied = spreads[-1] <= 16 * epsilon() * jnp.abs(centres[-1])
+    bulk = jnp.where(tied, jnp.where(nearest < jnp.inf, nearest, 1), spreads[-1])
     draws = np.random.default_rng(0).uniform(-1, 1, len(response))
-    return median, settled(centred + epsilon() ** 0.65 * draws * (bulk + jnp.abs(centred) / 4))
+    return centres[-1], settled(centred + epsilon() ** 0.65 * draws * (bulk + jnp.abs(centred) / 4))
 
 
 def _approach(

@@ -111,7 +111,9 @@ class Program(NamedTuple):
             )
 
         settings = repr(jax.config.values), *map(jax.typeof, jax.tree.leaves(shared))
-        executable, workers = _remembered((signature(self.jaxpr), size, mesh, settings), lower)
+        executable, workers = run, 1
+        if not jax.config.jax_disable_jit:  # pyright: ignore[reportAttributeAccessIssue]
+            executable, workers = _remembered((signature(self.jaxpr), size, mesh, settings), lower)
 
         def call(first: int, last: int) -> list[np.ndarray]:
             return [np.asarray(x) for x in executable(*shared, np.uint32(first), np.uint32(last))]

@@ -122,6 +122,11 @@ def own(array: AnyArray) -> AnyArray:
     return buffer
 
 
+def as_under_jit(tree: Tree) -> Tree:
+    """Compiled code expects JAX arrays, which `jit` makes of NumPy's unless the user disables it."""
+    return jax.tree.map(lambda x: jnp.asarray(x) if isinstance(x, np.ndarray) else x, tree)
+
+
 def extremes(array: np.ndarray) -> tuple[Any, Any]:
     """The least and greatest entry, or NaN if there is one. Each slab is read while cached."""
     if array.size <= _SLAB:

@@ -18,7 +18,17 @@ from jax.ad_checkpoint import checkpoint_name
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxtyping import Array, PyTree
 
-from .arrays import AnyArray, Tree, adopt, eagerly, host_buffer, is_concrete, on_cpu, view
+from .arrays import (
+    AnyArray,
+    Tree,
+    adopt,
+    as_under_jit,
+    eagerly,
+    host_buffer,
+    is_concrete,
+    on_cpu,
+    view,
+)
 from .ordering import positions
 from .padding import pad
 from .staging import everywhere
@@ -161,7 +171,7 @@ def _across_cores(task: _Task, inner: int, rows: PyTree, shared: tuple) -> PyTre
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def _in_sequence(task: _Task, size: int, rows: PyTree, shared: tuple) -> PyTree:
-    count = _count(rows)
+    count, (rows, shared) = _count(rows), as_under_jit((rows, shared))
     if count <= size:
         return task(rows, shared)
     # A size that divides the count spares a padded copy.

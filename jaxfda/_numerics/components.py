@@ -8,10 +8,12 @@ from jaxtyping import Array, Float
 
 from .arrays import epsilon, on_cpu
 from .linear import contract, ratio, root
+from .staging import with_rule_kept
 
 _MOST_REFINED = 256
 
 
+@jax.custom_jvp
 def _decompose(data: Array) -> tuple[Array, Array]:
     """Eigenvalues of dataᵀdata, largest first, and their eigenvectors in columns."""
     rows, columns = data.shape
@@ -41,9 +43,25 @@ def principal_axes(data: Float[Array, "n N"], count: int) -> Float[Array, "N cou
 
 @principal_axes.defjvp
 def _axes_tangent(count: int, primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
-    """First-order perturbation theory, without the terms of eigenvalues that coincide."""
-    (data,), (change,) = primals, tangents
-    values, vectors = _decompose(data)
+    values, vectors = with_rule_kept(_decompose, *primals)
+    _, turn = _perturbed(*primals, *tangents, values, vectors, count)
+    widths = (0, 0), (0, count - turn.shape[1])
+    return jnp.pad(vectors[:, :count], widths), jnp.pad(turn, widths)
+
+
+@_decompose.defjvp
+def _decompose_tangent(primals: tuple[Array], tangents: tuple[Array]) -> tuple[tuple, tuple]:
+    """Only the axes' second derivatives come here."""
+    values, vectors = _decompose(*primals)
+    return (values, vectors), _perturbed(*primals, *tangents, values, vectors, len(values))
+
+
+def _perturbed(
+    data: Array, change: Array, values: Array, vectors: Array, count: int
+) -> tuple[Array, Array]:
+    """How the leading eigenvalues and eigenvectors move, by first-order perturbation theory without
+    the terms of eigenvalues that coincide.
+    """
     axes = vectors[:, :count]
     pushed = sum(
         contract("ni,nk->ik", a, contract("nj,jk->nk", b, axes))
@@ -60,5 +78,4 @@ def _axes_tangent(count: int, primals: tuple[Array], tangents: tuple[Array]) -> 
     )
     if vectors.shape[1] < len(vectors):  # The rest of the space has eigenvalue zero.
         turn += (pushed - contract("ij,jk->ik", vectors, within)) * reciprocal(values[None, :count])
-    widths = (0, 0), (0, count - axes.shape[1])
-    return jnp.pad(axes, widths), jnp.pad(turn, widths)
+    return jnp.diagonal(within), turn

@@ -12,7 +12,7 @@ import jax.core
 import jax.numpy as jnp
 from jaxtyping import Array, PyTree
 
-from .arrays import AnyArray, Tree, is_concrete, namespace, on_cpu, view
+from .arrays import AnyArray, Tree, as_under_jit, is_concrete, namespace, on_cpu, view
 from .threads import CPU_OPTIONS
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -21,7 +21,12 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 def _jit(function: Callable[..., Any], **options: Any) -> Callable[..., Any]:
     parameters = inspect.signature(function).parameters.values()
     static = [p.name for p in parameters if p.kind is p.KEYWORD_ONLY]
-    return jax.jit(function, static_argnames=static, **options)
+
+    @functools.wraps(function)
+    def traced(*arguments: Any, **settings: Any) -> Any:
+        return function(*as_under_jit(arguments), **settings)
+
+    return jax.jit(traced, static_argnames=static, **options)
 
 
 def compiled(function: Function) -> Function:

@@ -20,6 +20,7 @@ import numpy as np
 from jax.extend.core import ClosedJaxpr, Jaxpr, Literal, jaxprs_in_params
 from jax.extend.linear_util import WrappedFun
 
+from .arrays import to_jax
 from .records import Record
 
 # Most of a trace is calls of compiled functions, whose own traces JAX reuses.
@@ -84,7 +85,9 @@ class Traced(Record):
         steps = _Steps(
             steps.jaxpr, (steps.signature, rules), steps.result, (Portable(function), examples)
         )
-        return Traced(traced.constants, steps)
+        # Copies, which the user cannot go on to change and which, unlike a trace's own, pickle.
+        constants = [to_jax(x) if isinstance(x, np.ndarray) else x for x in traced.constants]
+        return Traced(constants, steps)
 
     def __call__(self, *arguments: Any) -> Any:
         leaves = jax.core.eval_jaxpr(self.steps.jaxpr, self.constants, *jax.tree.leaves(arguments))
