@@ -10,8 +10,9 @@ from ._exceedance.exceedance import Exceedance
 from ._exceedance.fit import FrechetFit
 from ._exceedance.global_fit import GlobalFrechetFit, global_frechet
 from ._exceedance.local_fit import LocalFrechetFit, local_frechet
+from ._exceedance.pairwise import pairwise_wasserstein
 from ._exceedance.transform import exceedance, pool, soft_exceedance
-from ._exceedance.wasserstein import frechet_mean, pairwise_wasserstein, wasserstein
+from ._exceedance.wasserstein import frechet_mean, wasserstein
 from ._expectile.backtest import (
     Backtest,
     Lagged,

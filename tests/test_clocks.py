@@ -168,3 +168,18 @@ def test_numbers_that_only_resemble_dates():
         Curves.from_grid(np.ones(30), 20010201 + np.arange(30))
     with pytest.raises(ValueError, match="day or the month first"):
         Curves.from_grid([1, 2], ["01/02/2024", "01/03/2024"])
+
+
+def test_a_day_of_a_few_lone_readings_is_on_the_clock_of_the_other_days(rng):
+    values = with_holes(rng, 0.1)
+    values[1] = np.where(np.isin(np.arange(400), [30, 170, 171, 390]), 2, np.nan)
+    table = Curves.from_grid(values).to_frame()
+    traced = jax.jit(lambda y: counted(Curves.from_grid(y)).time_above(0.55))(values)
+    for curves in (
+        Curves.from_grid(values),
+        Curves.from_frame(table, id="id", time="time", value="value"),
+    ):
+        assert_array_equal(
+            [counted(curves).time_above(0.55), traced], [(values >= 0.55).sum(1)] * 2
+        )
+        assert fda.exceedance(curves).duration[1] == 1

@@ -60,7 +60,7 @@ def test_soft_distances_see_a_spike(rng):
     )
 
 
-def test_all_pairs_are_within_a_thousandth_whether_near_or_far(rng):
+def test_all_pairs_are_within_their_bound_whether_near_or_far(rng):
     values = rng.normal(size=(12, 700)) + 3 * np.arange(12)[:, None]
     values[1], values[2], values[3] = np.r_[90, values[0, 1:]], values[0] + 1e-3, np.nan
     with pytest.warns(fda.JaxfdaWarning):

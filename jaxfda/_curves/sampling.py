@@ -103,7 +103,9 @@ def describe(
         even = _evenly_spaced(times, max_gap)
         if even is not None and is_concrete(present) and everywhere(present):
             return even
-    return Sampling(times, *_describe(times, present, max_gap))
+    *found, regular, dense = _describe(times, present, max_gap)
+    sampling = Sampling(times, *found)
+    return sampling if max_gap is not None else _on_common_clock(sampling, regular, dense)
 
 
 def _evenly_spaced(times: Precise, max_gap: AnyArray) -> Sampling | None:
@@ -152,7 +154,7 @@ def _describe(times: Precise, present: Array, max_gap: Array | None) -> tuple[Ar
 
 
 def _find_gaps(row: tuple[Precise, Array, Array | None]) -> tuple[Array, ...]:
-    """One curve's `Sampling`, less its times."""
+    """One curve's `Sampling`, less its times; and whether its clock is regular, and dense."""
     times, present, max_gap = row
     last = latest(present)
     # The first reading is its own predecessor.
@@ -179,7 +181,49 @@ def _find_gaps(row: tuple[Precise, Array, Array | None]) -> tuple[Array, ...]:
     lead, hole = jnp.where(moved & ~starts, elapsed, 0), jnp.where(moved, hole, 0)
     held = jnp.where(first, jnp.nan_to_num(interval), jnp.where(moved, held, 0))
     span = times[last[-1]] - times[last[0]]
-    return present, starts, lead, held, hole, spacing, interval, clock.jitter, span, ends / 2
+    return (
+        present,
+        starts,
+        lead,
+        held,
+        hole,
+        spacing,
+        interval,
+        clock.jitter,
+        span,
+        ends / 2,
+        clock.regular,
+        clock.dense,
+    )
+
+
+def _on_common_clock(sampling: Sampling, regular: AnyArray, dense: AnyArray) -> Sampling:
+    """Put a curve of a few lone readings on the clock that most of the curves keep.
+
+    A day on which a device was hardly worn cannot show its own clock. Taken for random times, its
+    two or three readings would stand for the whole day.
+    """
+    xp = numpy_for(sampling)
+    regular, dense = xp.asarray(regular), xp.asarray(dense)
+    if len(regular) == 1 or (xp is np and (regular.all() or not dense.any())):
+        return sampling
+    starts, lead, held, hole, spacing, interval, _, _, margins = map(xp.asarray, sampling[2:])
+    tick = xp.sort(xp.where(dense, interval, np.inf))[xp.maximum(dense.sum() - 1, 0) // 2]
+    common = 2 * xp.sum(dense & (abs(interval / tick - 1) < 0.01)) > xp.sum(spacing > 0)
+    ticks = lead / tick
+    on_ticks = (abs(ticks - xp.round(ticks)) < 0.1).all(1)
+    lone = (common & ~regular & on_ticks & (spacing > (MOST_BRIDGED + 1.5) * tick))[:, None]
+    gap = lone & (ticks > _GAP_IN_SPACINGS * _ROUNDING)
+    kinds = xp.where(ticks >= MOST_BRIDGED + 1.5, LONG_HOLE, SHORT_HOLE * (ticks >= 1.5))
+    changes = {
+        "starts": starts | gap,
+        "lead": xp.where(gap, 0, lead),
+        "held": xp.where(lone & (held > 0), tick, held),
+        "hole": xp.where(lone, kinds, hole).astype(np.int8),
+        "interval": xp.where(lone[:, 0], tick, interval),
+        "margins": xp.where(lone, _GAP_IN_SPACINGS * tick / 2, margins),
+    }
+    return sampling._replace(**{name: own(x) for name, x in changes.items()})
 
 
 def _default_rules(spacings: Array, median: Array, clock: Clock) -> tuple[Array, Array, Array]:

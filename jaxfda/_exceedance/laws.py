@@ -198,12 +198,13 @@ class Cells(NamedTuple):
         edges = sort(jnp.concatenate([jnp.array([0.0, stop]), *breaks]))
         return Cells(jnp.where(edges < stop, edges, stop))
 
+    def nodes(self, origin: Array | float = 0.0) -> Float[Array, "2 C"]:
+        shares = 0.5 + np.array([[-1], [1]]) / 12**0.5
+        return (self.edges[:-1] - origin)[None] + jnp.diff(self.edges)[None] * shares
+
     def quantiles(self, law: Law) -> Float[Array, "2 C"]:
-        nodes = self.edges[None, :-1] + jnp.diff(self.edges)[None] * (
-            0.5 + np.array([[-1], [1]]) / 12**0.5
-        )
         # A soft law is infinite at both ends, where only a cell of no width can have its nodes.
-        inside = jnp.clip(nodes, 1e-30, 1 - epsilon() / 2)
+        inside = jnp.clip(self.nodes(), 1e-30, 1 - epsilon() / 2)
         return law.quantile(inside.ravel()).reshape(2, -1)
 
     def integrals(self, values: Float[Array, "2 C"]) -> Float[Array, " C"]:

@@ -1,28 +1,25 @@
 """Distances and means in Wasserstein space, which are those of quantile functions in L²."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
 from .._curves.pairing import in_curve_order, matching_order
-from .._numerics.arrays import AnyArray, adopt, own
-from .._numerics.checks import as_weights, check_size, missing, warn
-from .._numerics.chunks import BLOCK, in_blocks, map_chunks, map_rows, redo_where
+from .._numerics.arrays import AnyArray, own
+from .._numerics.checks import as_weights, missing, warn
+from .._numerics.chunks import map_chunks, map_rows
 from .._numerics.labels import Labels
 from .._numerics.linear import root, weighted_mean
-from .._numerics.ordering import at, count_below
-from .._numerics.padding import pad, padded_length, trim
+from .._numerics.padding import pad, padded_length
 from .._numerics.staging import compiled
 from .exceedance import Exceedance, Observed, as_exceedance, choose_levels, tabulate
-from .laws import Cells, Law, Table, graded_levels, level_weights
+from .laws import Cells, Law, Table, level_weights
 from .questions import stand_ins
 
 # Levels near 1 are too coarse in float32 for the top of a longer curve, so it is turned over.
 _LONGEST_UNMIRRORED = 2**12
-_DOUBT = 2e-3
 
 
 def wasserstein(
@@ -56,31 +53,11 @@ def wasserstein(
         b = b if order is None else b[order]
     if levels is None:
         rows = laws_of(a), laws_of(b)
-        return map_rows(_exact_distance, rows, cost=2 * (a.law.width + b.law.width))
+        return map_rows(exact_distance, rows, cost=2 * (a.law.width + b.law.width))
     grid = choose_levels(levels, max(a, b, key=len))
     return map_chunks(
         _row_by_row, (tabulate(a, grid), tabulate(b, grid)), own(grid), cost=len(grid)
     )
-
-
-def pairwise_wasserstein(
-    a: Exceedance, b: Exceedance | None = None, *, levels: int | None = None
-) -> Float[Array, "n k"]:
-    """`wasserstein` between every distribution in `a` and every one in `b`, by default `a`.
-
-    Each distance is within 0.1% of the exact one.
-    """
-    a = as_exceedance(a, "a")
-    b = a if b is None else as_exceedance(b, "b")
-    check_size((len(a), len(b)), "The distance matrix", "Compare a part of the curves at a time.")
-    grid = None if levels is None else choose_levels(levels, max(a, b, key=len))
-    rows = _outlines(a, grid)
-    columns = rows if b is a else _outlines(b, grid)
-    size = padded_length(columns.heights, 0)
-    columns = jax.tree.map(lambda x: pad(x, size) if len(x) == len(b) else x, columns)
-    cost = max(rows.heights.shape[1] * BLOCK // 4, len(b))
-    distances = map_chunks(_all_pairs, rows, adopt(columns), cost=cost)
-    return adopt(trim(distances, len(b), axis=1))
 
 
 def frechet_mean(a: Exceedance, weights: Any = None, *, levels: int | None = None) -> Exceedance:
@@ -133,7 +110,7 @@ def _row_by_row(rows: tuple[Array, Array], levels: Array) -> Array:
     return jnp.where(jnp.isnan(a[:, 0]) | jnp.isnan(b[:, 0]), np.nan, distance)
 
 
-def _exact_distance(pair: tuple[tuple[Law, Array], tuple[Law, Array]]) -> Array:
+def exact_distance(pair: tuple[tuple[Law, Array], tuple[Law, Array]]) -> Array:
     (a, first), (b, second) = pair
     a, b = stand_ins((a, b))
 
@@ -146,82 +123,6 @@ def _exact_distance(pair: tuple[tuple[Law, Array], tuple[Law, Array]]) -> Array:
     else:
         square = integral(a, b, 0.5) + integral(a.mirrored(), b.mirrored(), 0.5)
     return jnp.where(jnp.isnan(first) | jnp.isnan(second), jnp.nan, root(square))
-
-
-class _Outline(NamedTuple):
-    """A quantile function as steps over levels that all curves share."""
-
-    heights: Float[Array, "n m"]
-    widths: Float[Array, "1 m"]
-    remainder: Float[Array, " #n"] | None
-    """The distance from the steps to the function itself; None if the user chose the levels."""
-    exact: tuple[Law, Array] | None
-
-
-def _outlines(batch: Exceedance, levels: AnyArray | None) -> _Outline:
-    if levels is not None:
-        return _Outline(
-            tabulate(batch, levels), own(np.full((1, len(levels)), 1 / len(levels))), None, None
-        )
-    edges = own(np.unique(np.r_[0, graded_levels(), np.arange(1, 800) / 800, 1].round(9)))
-    laws = laws_of(batch)
-    heights, remainder = map_rows(
-        _outline, laws, edges, cost=2 * (batch.law.width + len(edges)), internal=True
-    )
-    return _Outline(heights, np.diff(edges)[None], remainder, laws)
-
-
-def _outline(row: tuple[Law, Array], edges: Array) -> tuple[Array, Array]:
-    """The quantile function's mean between each pair of edges, and the distance that this leaves."""
-    law = stand_ins(row[0])
-    cells = Cells.between(law.breaks(), edges)
-    quantiles, step = (
-        cells.quantiles(law),
-        count_below(edges[1:-1], jax.lax.stop_gradient(cells.edges[1:])),
-    )
-    # Measured from a value within each step, a level stretch is kept exactly.
-    origin = jax.lax.stop_gradient(law.quantile((edges[1:] + edges[:-1]) / 2))
-    above = cells.integrals(quantiles - at(origin, step)[None])
-    heights = origin + jax.ops.segment_sum(above, step, len(origin)) / jnp.diff(edges)
-    remainder = root(cells.integrals((quantiles - at(heights, step)[None]) ** 2).sum())
-    return jnp.where(jnp.isnan(row[1]), jnp.nan, heights), remainder
-
-
-def _all_pairs(rows: _Outline, columns: _Outline) -> Array:
-    """What the steps leave out is orthogonal to them all, so by Pythagoras the squared distance is
-    theirs plus r² + s², to within 2rs for remainders r and s. Pairs in more doubt are done exactly.
-    """
-    count, size = len(rows.heights), len(columns.heights)
-    absent = jnp.isnan(rows.heights[:, :1]) | jnp.isnan(columns.heights[:, 0])[None]
-
-    def squares(block: Array) -> Array:
-        # Differences, not a Gram matrix: near neighbours are the ones that matter, and would cancel.
-        return jnp.sum(
-            (block[:, None] - jnp.nan_to_num(rows.heights)[None]) ** 2 * rows.widths[None], -1
-        )
-
-    squared = in_blocks(squares, jnp.nan_to_num(columns.heights)).T
-    if rows.remainder is None or columns.remainder is None:
-        return jnp.where(absent, jnp.nan, root(squared))
-    r, s = rows.remainder[:, None], columns.remainder[None]
-    squared += r**2 + s**2
-    doubtful = (2 * r * s > _DOUBT * squared) & ~absent
-
-    def exact(pair: Array) -> Array:
-        picks = (rows.exact, pair // size), (columns.exact, pair % size)
-        return _exact_distance(
-            tuple(
-                jax.tree.map(lambda x, k=k: jnp.take(x, k, 0, mode="clip"), laws)
-                for laws, k in picks
-            )
-        )
-
-    distances = root(squared).ravel()
-    return jnp.where(
-        absent,
-        jnp.nan,
-        redo_where(doubtful.ravel(), jax.vmap(exact), distances).reshape(count, size),
-    )
 
 
 @compiled
