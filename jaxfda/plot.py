@@ -8,14 +8,15 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from ._curves.curves import Curves, as_curves
-from ._curves.pairing import in_curve_order
+from ._curves.pairing import in_curve_order, matching_order
+from ._curves.tables import declared_order
 from ._exceedance.exceedance import Exceedance, as_exceedance
 from ._exceedance.fit import FrechetFit
 from ._expectile.backtest import Backtest
 from ._extras import import_extra
 from ._inference.bands import bootstrap_band
 from ._numerics.checks import as_array, as_finite, as_numbers, as_positive, one_each
-from ._numerics.labels import factorise
+from ._numerics.labels import as_keys, factorise
 from ._numerics.tuning import Tuned
 
 if TYPE_CHECKING:
@@ -43,6 +44,10 @@ def curves(observed: Curves, smoothed: Curves | None = None, *, ax: "Axes | None
         raise ValueError(
             f"`smoothed` must hold the same {len(observed)} curves, but has {len(lines)}."
         )
+    if (
+        order := matching_order(observed.labels, lines.labels, "`observed` and `smoothed`")
+    ) is not None:
+        lines = lines[order]
     drawn = [
         ax.plot(*line, color=f"C{k}", linewidth=1.5)[0] for k, line in enumerate(_lines(lines))
     ]
@@ -323,19 +328,25 @@ def _by_threshold(
                 one_each(as_array(in_curve_order(by, batch.labels, "by"), "by"), len(batch), "by")
             ),
             label,
+            declared_order(by),
         )
     ax.set(xlabel="Threshold", ylabel=name)
     return ax
 
 
-def _colour(ax: "Axes", lines: list[Any], by: np.ndarray, label: str | None) -> None:
-    if by.dtype.kind in "iuf":
+def _colour(
+    ax: "Axes", lines: list[Any], by: np.ndarray, label: str | None, order: list[Any]
+) -> None:
+    if by.dtype.kind in "iuf" and not order:
         scale = import_extra("matplotlib.cm", "plot").ScalarMappable(cmap="viridis")
         for line, colour in zip(lines, scale.to_rgba(by), strict=True):
             line.set_color(colour)
         ax.figure.colorbar(scale, ax=ax, label=_plain(label or ""))
         return
     codes, names = factorise(by, len(lines), "by")
+    if order:
+        places = np.argsort([order.index(name) for name in as_keys(names)])
+        codes, names = np.argsort(places)[codes], names[places]
     for line, code in zip(lines, codes, strict=True):
         line.set_color(f"C{code}")
     _legend(ax, [lines[np.argmax(codes == k)] for k in range(len(names))], names, label)

@@ -80,3 +80,20 @@ def compilations():
             jax.monitoring.unregister_event_duration_listener(listen)
 
     return count
+
+
+@pytest.fixture
+def spy(monkeypatch):
+    """Gives a list of the arguments of each call to an internal function, to show that it ran."""
+
+    def watch(owner, name):
+        calls, original = [], getattr(owner, name)
+
+        def recorded(*arguments, **options):
+            calls.append(arguments)
+            return original(*arguments, **options)
+
+        monkeypatch.setattr(owner, name, recorded)
+        return calls
+
+    return watch

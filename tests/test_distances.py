@@ -10,6 +10,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import jaxfda as fda
 from jaxfda import Curves, Exceedance
+from jaxfda._exceedance.laws import Piecewise
 
 seeds = st.integers(0, 2**32)
 
@@ -43,12 +44,14 @@ def test_distances_between_lines_with_plateaus(rng, tolerance):
 
 
 @pytest.mark.parametrize("size", [4096, 1_000_000])
-def test_one_spike_or_one_switch_among_any_number_of_readings(rng, size):
+def test_one_spike_or_one_switch_among_any_number_of_readings(rng, spy, size):
+    mirrored = spy(Piecewise, "mirrored")
     calm = np.float32(rng.normal(size=size) + 50 * (np.arange(size) % 3 == 0))
     spiked, dipped, switched = (np.r_[value, calm[1:]] for value in (900, -900, 0))
     others = [spiked, dipped, *[switched] * (size < 10**5)]
     found = fda.wasserstein(Exceedance.from_samples(calm), Exceedance.from_samples(others))
     assert_allclose(found, [between_samples(calm, x) for x in others], rtol=2e-3)
+    assert bool(mirrored) == (size > 4096)
 
 
 def test_soft_distances_see_a_spike(rng):

@@ -2,6 +2,7 @@ import io
 
 import jax
 import numpy as np
+import pandas as pd
 import pytest
 from matplotlib.figure import Figure
 from numpy.testing import assert_allclose
@@ -75,3 +76,10 @@ def test_fans_and_backtests(ax):
         ax=ax,
     )
     assert_allclose(ax.lines[-2].get_ydata(), 0.95)
+
+
+def test_a_legend_follows_a_declared_order():
+    doses = pd.Series(pd.Categorical(["high", "low", "mid"], ["low", "mid", "high"]))
+    ax = fda.plot.exceedance(fda.Exceedance.from_samples(np.eye(3)), by=doses)
+    assert [text.get_text() for text in ax.get_legend().get_texts()] == ["low", "mid", "high"]
+    assert [line.get_color() for line in ax.lines] == ["C2", "C0", "C1"]

@@ -289,14 +289,14 @@ def _fit_rows(
 
 
 def _smooth(found: _Found, bounds: Bounds) -> Array:
-    values = found.values
-    # A reading that differs from both of its neighbours is on no plateau.
-    alone = (jnp.abs(values - shifted(values, 1, np.nan)) > 0) & (
-        jnp.abs(values - shifted(values, -1, np.nan)) > 0
-    )
-    plateau = jnp.where(alone, jnp.nan, values)
-    plateau = plateau if found.nearest is None else at(plateau, found.nearest)
-    smoothed = snapped(found.fitted + found.origin, plateau, jnp.abs(found.fitted))
+    values, index = found.values, found.nearest
+    if index is None:
+        nearest, before = values, settled(shifted(values, 1, np.nan))
+    else:
+        nearest, before = at(values, index), at(values, index - 1)
+    # A reading that differs from the one before it is not within a plateau.
+    scale = jnp.where(jnp.abs(nearest - before) > 0, 0, jnp.abs(found.fitted))
+    smoothed = snapped(found.fitted + found.origin, nearest, scale)
     return jnp.where(found.wanted & found.sound, clip(smoothed, bounds), jnp.nan)
 
 

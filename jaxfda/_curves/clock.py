@@ -7,12 +7,11 @@ Only the spacings between one curve's readings are used, so NaN and an absent ro
 import functools
 from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
 from .._numerics.linear import ratio
-from .._numerics.ordering import at, kth_smallest, shifted
+from .._numerics.ordering import at, kth_smallest, latest, shifted
 from .._numerics.staging import settled
 
 MOST_BRIDGED = 3  # A line through raw readings crosses up to this many missing ones.
@@ -91,7 +90,5 @@ def _at_another_rate(spacings: Array, tick: Array) -> Bool[Array, " N"]:
 def _local_rates(spacings: Array, tick: Array, steady: Array, single: Array) -> Array:
     """Across a hole, the slower of the rates that hold before it and after it."""
     known, rates = steady | single, jnp.where(steady, spacings, tick)
-    index = jnp.arange(len(spacings))
-    before = jax.lax.cummax(jnp.where(known, index, 0))
-    after = jax.lax.cummin(jnp.where(known, index, len(index) - 1), reverse=True)
+    before, after = latest(known), len(known) - 1 - latest(known[::-1])[::-1]
     return settled(jnp.maximum(at(rates, before), at(rates, after)))

@@ -93,7 +93,8 @@ def local_frechet(
             < count + 2
         ):
             raise ValueError(
-                "There are too few curves, or `groups`, to hold some out. Give a `bandwidth`."
+                "There are too few curves, or groups, to hold some out. Give a `bandwidth`; or, if "
+                "ids in several parts imply groups that you do not mean, give `groups`."
             )
         tuning = trimmed(
             scan_then_minimise(*_search_space(sample, kernel=chosen), kinked=chosen.compact)

@@ -5,6 +5,7 @@ old function reads. Tracing afresh and comparing the traces has neither fault, a
 """
 
 import dataclasses
+import functools
 import hashlib
 import re
 import weakref
@@ -134,26 +135,19 @@ def equations(jaxpr: Any, seen: set[int] | None = None) -> Iterator[Any]:
 
 def digest(jaxpr: Any, constants: list[Any]) -> str:
     """Like `signature`, but the same in every process that has the same libraries."""
-    numbers = [*constants]
 
-    def collect(value: Any) -> None:
-        """A printed trace leaves out the arrays that inner traces close over, and rounds others."""
-        if isinstance(value, Jaxpr | ClosedJaxpr):
-            inner = getattr(value, "jaxpr", value)
-            numbers.extend(getattr(value, "consts", ()))
-            numbers.extend(x.val for x in inner.outvars if isinstance(x, Literal))
-            for equation in inner.eqns:
-                numbers.extend(x.val for x in equation.invars if isinstance(x, Literal))
-                collect(list(equation.params.values()))
-        elif isinstance(value, tuple | list):
-            for item in value:
-                collect(item)
-        elif isinstance(value, jax.Array | np.ndarray):
-            numbers.append(value)
+    @functools.cache
+    def of_set(parts: frozenset) -> str:
+        return hashlib.sha256(repr(sorted(map(text, parts))).encode()).hexdigest()
 
-    collect(jaxpr)
-    text = re.sub(r"0x[0-9a-f]+", "", jaxpr.pretty_print(use_color=False))
-    return hashlib.sha256(repr((text, [*map(_content, numbers)])).encode()).hexdigest()
+    def text(part: Any) -> str:
+        if isinstance(part, tuple):
+            return f"({','.join(map(text, part))})"
+        return (
+            of_set(part) if isinstance(part, frozenset) else re.sub(r"0x[0-9a-f]+", "", repr(part))
+        )
+
+    return of_set(frozenset([(signature(jaxpr), *map(_content, constants))]))
 
 
 def signature(jaxpr: Any) -> Hashable:
@@ -204,7 +198,7 @@ def _of_setting(value: Any) -> Hashable:
     try:
         hash(value)
     except TypeError:
-        return object()
+        return object(), repr(value)
     return type(value), value
 
 
