@@ -164,7 +164,7 @@ def test_numbers_that_only_resemble_dates():
         190001 + 100 * np.arange(400),
     ):
         assert_array_equal(Curves.from_grid(np.ones(400), times).times, times)
-    with pytest.raises(ValueError, match="looks like dates.*20010230"):
+    with pytest.raises(ValueError, match=r"looks like dates.*20010230"):
         Curves.from_grid(np.ones(30), 20010201 + np.arange(30))
     with pytest.raises(ValueError, match="day or the month first"):
         Curves.from_grid([1, 2], ["01/02/2024", "01/03/2024"])

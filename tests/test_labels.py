@@ -101,7 +101,7 @@ def test_two_batches_pair_by_id(rng, values):
     assert_allclose(fda.wasserstein(fda.exceedance(first), fda.exceedance(mixed)), 1, rtol=1e-5)
     assert_array_equal(*(fda.joint_exceedance([first, c], [4, 6]) for c in (mixed, second)))
     laws = fda.exceedance(first)
-    with pytest.raises(ValueError, match="by_position.*same ids"):
+    with pytest.raises(ValueError, match=r"by_position.*same ids"):
         fda.wasserstein(laws[1:], laws[:-1])
     assert fda.wasserstein(laws[1:], laws[:-1], by_position=True).min() > 0
 

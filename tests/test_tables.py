@@ -201,6 +201,12 @@ def test_formulas(study, formula):
     assert fda.frechet_test(fit, jax.random.key(0), columns="age").p_value < 0.01
 
 
+def test_a_formula_finds_headers_with_stray_spaces(study):
+    people, days = study
+    fit = fda.global_frechet(people.rename(columns=" {} ".format), days, formula="age + C(sex)")
+    assert_allclose(median(fit, age=[30], sex=["m"]), 35.5, rtol=1e-5)
+
+
 def test_column_names_are_never_code(study):
     people, days = study
     names = {"age": "1/0 + `x` {y}", "sex": "C(print('run'))"}

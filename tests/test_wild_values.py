@@ -124,7 +124,7 @@ def test_levels_too_extreme_for_float32(rng, tail):
 
 def test_values_that_float32_would_blur_are_refused(rng):
     z = rng.normal(size=(3, 50))
-    blurred = spoilt(z + [[0], [1e8], [0]], (1, 7), 0)
+    blurred = spoilt(z + np.c_[[0, 1e8, 0]], (1, 7), 0)
     for build in (
         Curves.from_grid,
         Exceedance.from_samples,

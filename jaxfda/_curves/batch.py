@@ -126,9 +126,11 @@ def smooth_batch(
     if grid is not None:
         rows = grid.times.map(lambda part: pad(part, stretch.shape[1], np.nan, axis=1)), stretch
         *readings, span = map_rows(_sample_grid, (*rows, grid.spacing), cost=length, internal=True)
-        readings = (trim(x, length, axis=1) for x in readings)
+        present, starts, lead, held, hole = (trim(x, length, axis=1) for x in readings)
         clock = grid.spacing, grid.spacing, own(np.zeros(1))
-        sampling = Sampling(grid.times, *readings, *clock, span, sampling.margins)
+        sampling = Sampling(
+            grid.times, present, starts, lead, held, hole, *clock, span, sampling.margins
+        )
     return fitted, sampling.smoothed(), usage
 
 

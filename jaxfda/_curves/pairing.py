@@ -30,7 +30,7 @@ def index_of(value: Any) -> Any:
 
 
 def labels_of(value: Any, count: int, ids: Any = None) -> Labels:
-    """Labels for a value's `count` rows: `ids` if given, or else its own index if that is unique."""
+    """Labels for a value's `count` rows: `ids` if given, or else its index, if that is unique."""
     index = index_of(value)
     own = Labels.of(None, count)
     if index is not None and len(index) == len(index.dropna()) == count and index.is_unique:
@@ -237,7 +237,7 @@ def _look_up(
         if found.setdefault(tuple(key), row) != row:
             repeats.append((found[tuple(key)], row))
     if repeats and table is not None:
-        _check_repeats(table, *np.array(repeats).T, keys[0], name)
+        _check_repeats(table, np.array(repeats), keys[0], name)
     rows = np.array([found.get(key, -1) for key in zip(*map(as_keys, wanted), strict=True)])
     if len(absent := flagged(rows < 0)):
         raise ValueError(
@@ -248,9 +248,8 @@ def _look_up(
     return rows
 
 
-def _check_repeats(
-    table: nw.DataFrame, first: np.ndarray, again: np.ndarray, ids: np.ndarray, name: str
-) -> None:
+def _check_repeats(table: nw.DataFrame, repeats: np.ndarray, ids: np.ndarray, name: str) -> None:
+    first, again = repeats.T
     for key in table.columns:
         values = column(table, key)
         differs = (values[first] != values[again]) & ~(

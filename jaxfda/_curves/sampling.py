@@ -19,6 +19,7 @@ _GAP_IN_SPACINGS = 20
 _ROUNDING = 1 + 1e-5  # A spacing of exactly `max_gap` is no gap, however it was rounded.
 # The kinds of hole before a reading. Steps cross neither, and lines only a short one.
 SHORT_HOLE, LONG_HOLE = 1, 2
+_FOR_EACH_READING = "present", "starts", "lead", "held", "hole"
 
 
 class Sampling(NamedTuple):
@@ -52,11 +53,8 @@ class Sampling(NamedTuple):
     def padded(self, length: int) -> "Sampling":
         """With absent readings appended."""
         times = self.times.map(lambda part: pad(part, length, np.nan, axis=1))
-        return Sampling(
-            times,
-            *(pad(x, length, 0, axis=1) if x.ndim == 2 else x for x in self[1:-1]),
-            self.margins,
-        )
+        rows = {name: pad(getattr(self, name), length, 0, axis=1) for name in _FOR_EACH_READING}
+        return self._replace(times=times, **rows)
 
     def without_holes(self) -> "Sampling":
         """The first row's times, as one stretch with every reading present."""

@@ -18,7 +18,6 @@ from .._numerics.arrays import (
     AnyArray,
     adopt,
     eagerly,
-    epsilon,
     is_concrete,
     namespace,
     own,
@@ -26,51 +25,19 @@ from .._numerics.arrays import (
     to_jax,
     view,
 )
-from .._numerics.checks import (
-    as_bounds,
-    as_positive,
-    as_weights,
-    check_size,
-    flagged,
-    listing,
-    missing,
-    one_or_each,
-    warn,
-)
+from .._numerics.checks import as_positive, check_size, listing, missing, one_or_each, warn
 from .._numerics.chunks import map_chunks
-from .._numerics.labels import Labels, group_codes
+from .._numerics.labels import Labels
 from .._numerics.linear import extent, nearest_zero, ratio, snapped, weighted_mean
-from .._numerics.monotone import Bounds, project
-from .._numerics.padding import as_new_weights, blanked, has_nan, pad, padded_length, trim
+from .._numerics.monotone import project
+from .._numerics.padding import as_new_weights, pad, trim
 from .._numerics.records import Record
 from .._numerics.staging import compiled, staged
-from .covariates import Design, read_covariates
-from .exceedance import Exceedance, Observed, as_exceedance, as_thresholds, choose_levels, tabulate
+from .covariates import Design
+from .exceedance import Exceedance, Observed, as_thresholds
 from .laws import Table
-from .wasserstein import squared_distance, warn_of_missing
-
-
-class Space(NamedTuple):
-    """The quantile functions that a fit may predict."""
-
-    levels: Float[Array, " m"]
-    bounds: Bounds
-
-    def project(self, quantiles: Float[Array, "k m"]) -> Float[Array, "k m"]:
-        """Levels weigh in proportion to their spacing, so equally spaced ones weigh the same."""
-        spacing = jnp.gradient(self.levels) if len(self.levels) > 1 else jnp.ones(1)
-        return project(quantiles, jnp.asarray(spacing)[None], self.bounds)
-
-
-class Sample(NamedTuple):
-    """The training data. NaN curves, and rows added as padding, have zero weight."""
-
-    x: Float[Array, "n p"]
-    quantiles: Float[Array, "n m"]
-    duration: Float[Array, " n"]
-    weights: Float[Array, " n"]
-    groups: Int[Array, " n"]
-    space: Space
+from .sample import Sample, Space
+from .wasserstein import squared_distance
 
 
 class Smoother(Record, abc.ABC):
@@ -244,37 +211,6 @@ def _in_time(shares: Array, duration: Any) -> AnyArray:
         return own(view(shares) * duration.reshape(-1, *[1] * (shares.ndim - 1)))
 
 
-def gather(
-    x: Any,
-    exceedances: Exceedance,
-    lower: Any,
-    upper: Any,
-    weights: Any,
-    groups: Any,
-    formula: str | None,
-    levels: int | None,
-) -> tuple[Sample, Design]:
-    """Check a fit's arguments, and tabulate its curves."""
-    batch = as_exceedance(exceedances, "exceedances")
-    warn_of_missing(batch, "fit")
-    empty, usable = has_nan(batch.observed.duration), np.ones(len(batch), bool)
-    usable[flagged(empty)] = False
-    design, offsets, weights, groups = read_covariates(
-        x, batch.labels, usable, formula, weights, groups
-    )
-    weights, groups = as_weights(weights, len(batch)), group_codes(groups, len(batch))
-    bounds, grid = as_bounds(lower, upper), choose_levels(levels, batch)
-    if is_concrete((offsets, weights)):
-        _check_variation(np.compress(usable & (weights > 0), np.asarray(offsets), 0), design)
-    quantiles = tabulate(batch, grid)
-    size = padded_length(quantiles, 0)
-    x, quantiles, duration, weights = blanked(
-        (offsets, quantiles, batch.observed.duration, weights), empty, size
-    )
-    space = Space(own(grid), bounds)
-    return Sample(x, quantiles, duration, weights, pad(groups, size, 0), space), design
-
-
 def prepare(smoother: Smoother, sample: Sample) -> Averages:
     """The quantiles, with the durations as one more column."""
     return _with_whole(
@@ -284,56 +220,10 @@ def prepare(smoother: Smoother, sample: Sample) -> Averages:
 
 @compiled
 def _with_whole(
-    smoother: Smoother, x: Array, weights: Array, responses: Array, whole: Array, *, blank: bool
+    smoother: Smoother, x: Array, weights: Array, responses: Array, whole: AnyArray, *, blank: bool
 ) -> Averages:
     responses = (jnp.nan_to_num(responses) if blank else responses).reshape(len(x), -1)
     return Averages.of(smoother, x, weights, jnp.column_stack([responses, whole]))
-
-
-def sort_keys(sample: Sample) -> list[Array]:
-    """Columns that order the curves whatever order they came in, the first deciding first."""
-    return [
-        sample.x[:, 0],
-        sample.quantiles[:, sample.quantiles.shape[1] // 2],
-        sample.quantiles[:, -1],
-    ]
-
-
-def collinearity_tolerance() -> float:
-    """The least share of its length by which a column must stand clear of the earlier ones."""
-    return epsilon() ** 0.55
-
-
-def _check_variation(x: np.ndarray, design: Design) -> None:
-    if len(x) <= x.shape[1]:
-        raise ValueError(
-            f"A fit on {x.shape[1]} covariate columns needs more curves than that, but has "
-            f"{len(x)}."
-        )
-    x = np.array(x.T, np.float64, order="C")
-    if constant := [design.columns.names[k] for k in flagged(x.min(1) == x.max(1))]:
-        raise ValueError(
-            f"`x` is constant in {listing(constant, 'column')}, so no effect can be estimated. "
-            "Drop it."
-        )
-    if len(x) == 1:
-        return
-    x -= x.mean(1, keepdims=True)
-    gram = x @ x.T
-    lengths = np.sqrt(gram.diagonal())
-    # Most designs are too far from collinear to need a closer look.
-    if np.linalg.det(gram / lengths / lengths[:, None]) > 1e-4:
-        return
-    triangle = np.linalg.qr(x.T, "r")
-    triangle /= np.linalg.norm(triangle, axis=0)
-    if len(dependent := flagged(np.abs(np.diagonal(triangle)) < collinearity_tolerance())):
-        first = dependent[0]
-        shares = np.linalg.solve(triangle[:first, :first], triangle[:first, first])
-        names = [design.columns.names[k] for k in (*flagged(np.abs(shares) > 1e-3), first)]
-        raise ValueError(
-            f"`x` has collinear {listing(names, 'column')}, to working precision. Drop one, or "
-            "centre them before taking powers."
-        )
 
 
 def _warn_of_unreached(result: Array) -> None:

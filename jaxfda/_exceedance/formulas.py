@@ -8,7 +8,7 @@ from typing import Any
 import narwhals as nw
 import numpy as np
 
-from .._curves.tables import column, declared_order, is_blank, warn_of_lookalikes
+from .._curves.tables import as_table, column, declared_order, is_blank, warn_of_lookalikes
 from .._curves.times import as_times
 from .._numerics.checks import as_numbers, flagged, listing
 from .._numerics.labels import as_keys
@@ -45,7 +45,7 @@ class Coding:
         `offered` are the columns to use unless the formula names others.
         """
         terms = None if formula is None else _parse(formula, offered)
-        sources = offered if terms is None else _required(terms, table)
+        table, sources = (table, offered) if terms is None else _required(terms, table)
         if not sources:
             raise ValueError(
                 "`x` has no covariate. The id column does not count unless `formula` names it."
@@ -53,12 +53,10 @@ class Coding:
         coding = Coding({name: _categories(table, name, rows[usable]) for name in sources}, None)
         frame = coding._clean(table, rows[usable])
         if terms is not None or any(coding.categories.values()):
-            terms, *fixed = with_summaries_fixed(
-                _lookups(sources) if terms is None else terms, frame
-            )
-            coding = Coding(
-                coding.categories, _materialise(terms, frame, fixed[0]).model_spec, *fixed
-            )
+            terms = _lookups(sources) if terms is None else terms
+            terms, summaries, originals = with_summaries_fixed(terms, frame)
+            recipe = _materialise(terms, frame, summaries).model_spec
+            coding = Coding(coding.categories, recipe, summaries, originals)
         matrix = coding._numbers(frame)
         if formula is not None:
             coding = dataclasses.replace(coding, entangled=coding._entangled(frame, matrix))
@@ -94,8 +92,8 @@ class Coding:
         """The numbers for new rows."""
         if self.entangled:
             raise ValueError(
-                f"`formula` computes {listing(self.entangled)} from all rows together, so it has no "
-                "meaning for new ones. Put it in a column of its own before fitting."
+                f"`formula` computes {listing(self.entangled)} from all rows together, so it has "
+                "no meaning for new ones. Put it in a column of its own before fitting."
             )
         if len(self.sources) == 1 and table.columns == ["x"]:  # A lone, unnamed column.
             table = table.rename({"x": self.sources[0]})
@@ -198,17 +196,18 @@ def _parse(formula: str, columns: list[str]) -> Any:
     return terms
 
 
-def _required(terms: Any, table: nw.DataFrame) -> list[str]:
-    """The columns that a formula reads."""
+def _required(terms: Any, table: nw.DataFrame) -> tuple[nw.DataFrame, list[str]]:
+    """The table with its headers spelt as in a formula, and the columns that the formula reads."""
     factors = [factor for term in terms for factor in term.factors]
+    read = set().union(*map(columns_read, factors))
+    table = as_table(table.to_native(), "x", list(read))
     if absent := [
         x.expr for x in factors if x.eval_method.value == "lookup" and x.expr not in table.columns
     ]:
         raise ValueError(
             f"`formula` names {listing(absent, 'column')}, but `x` has {table.columns}."
         )
-    read = set().union(*map(columns_read, factors))
-    return [name for name in table.columns if name in read]
+    return table, [name for name in table.columns if name in read]
 
 
 def _lookups(names: list[str]) -> Any:

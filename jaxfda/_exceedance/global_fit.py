@@ -11,7 +11,8 @@ from .._numerics.linear import contract, ratio, root, weighted_mean
 from .._numerics.padding import trim
 from .._numerics.staging import compiled
 from .exceedance import Exceedance
-from .fit import FrechetFit, Sample, Smoother, collinearity_tolerance, gather, prepare
+from .fit import FrechetFit, Smoother, prepare
+from .sample import Sample, collinearity_tolerance, gather
 
 
 class GlobalFrechetFit(FrechetFit):

@@ -176,4 +176,4 @@ def _sum_crossings(
         return (sums[0] + gathered(density[None]), sums[1] + pull), None
 
     depths = jnp.arange((2 * count).bit_length(), dtype=jnp.int32)
-    return jax.lax.scan(add, (jnp.zeros_like(values),) * 2, depths)[0]
+    return jax.lax.scan(add, (jnp.zeros_like(values), jnp.zeros_like(values)), depths)[0]

@@ -18,8 +18,9 @@ from .._numerics.search import MeanError, robust_deviation, scan_then_minimise, 
 from .._numerics.staging import compiled
 from .._numerics.tuning import Tuned, trimmed
 from .exceedance import Exceedance
-from .fit import Averages, FrechetFit, Sample, Space, gather, prepare, sort_keys
+from .fit import Averages, FrechetFit, prepare
 from .local_weights import LocalLinear
+from .sample import Sample, Space, gather, sort_keys
 from .wasserstein import squared_distance
 
 _MOST_PREDICTORS = 6

@@ -21,7 +21,8 @@ from .._numerics.kernels import Kernel
 from .._numerics.linear import contract, ratio, solve_normal
 from .._numerics.reductions import masked_sum, tally
 from .._numerics.staging import everywhere, settled
-from .fit import Sample, Smoother
+from .fit import Smoother
+from .sample import Sample
 
 _BLOCK = 256
 _TILE = 32

@@ -47,7 +47,7 @@ class _Outline(NamedTuple):
     """A quantile function as the nearest straight pieces between levels that all curves share."""
 
     coordinates: Float[Array, "n m"]
-    weights: Float[Array, "1 m"]
+    weights: Float[AnyArray, "1 m"]
     """What each coordinate's squared difference adds to the squared distance."""
     remainder: Float[Array, " n"] | None
     """The distance from the pieces to the function itself; None if the user chose the levels."""

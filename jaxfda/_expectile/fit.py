@@ -1,7 +1,6 @@
 """A fitted expectile or quantile regression."""
 
 import dataclasses
-from collections.abc import Callable
 from typing import Any, NamedTuple, Self
 
 import equinox as eqx
@@ -15,19 +14,17 @@ from .._curves.curves import Curves, as_curves
 from .._numerics.arrays import AnyArray, adopt, is_concrete, to_jax, view
 from .._numerics.checks import check_size, flagged, missing, warn
 from .._numerics.chunks import map_rows
-from .._numerics.linear import weighted_mean
 from .._numerics.padding import as_new_weights, bucket, pad, trim
 from .._numerics.precise import Precise
-from .._numerics.search import scored_rows
-from .._numerics.staging import compiled, everywhere, shortcut, staged
+from .._numerics.staging import compiled, staged
 from .asymmetry import Asymmetry
-from .local import Reach, Recipe, held_out_errors, predict_at
+from .local import Reach, Recipe, predict_at
 from .metrics import Embedding
-from .neighbours import Geometry, Points, Screen, Training
+from .neighbours import Geometry, Points, Screen, Training, search_cost, with_room
 from .trend import SpatialTrend, sites_of
+from .validation import cross_validate
 
 _MOST_UNSCREENED = 32
-_MOST_LEVELS_SCORED = 9
 
 
 class Trends(NamedTuple):
@@ -240,114 +237,18 @@ def as_points(values: Float[Array, "... N"], embedding: Embedding, geometry: Geo
     )
 
 
-def sort_keys(training: Training) -> list[Array]:
-    """Columns that order the curves whatever order they came in, the first deciding first."""
-    return [training.y, training.points.size]
-
-
-def cross_validate(
-    geometry: Geometry,
-    training: Training,
-    reach: Reach,
-    levels: Asymmetry,
-    *,
-    recipe: Recipe,
-    capacity: int,
-) -> Float[Array, " c"]:
-    """`ExpectileFit.cv_error` for each candidate."""
-    is_mean = recipe.power == 2 and is_concrete(levels) and np.all(np.asarray(levels.above) == 0.5)
-    scored = None if is_mean else _scored_levels(levels)
-    return _cross_validate(geometry, training, reach, scored, recipe=recipe, capacity=capacity)
-
-
-@compiled
-def _scored_levels(levels: Asymmetry) -> Asymmetry:
-    levels = jax.tree.map(jnp.ravel, levels)
-    if len(levels.above) <= _MOST_LEVELS_SCORED:
-        return levels
-    ranks = np.linspace(0, len(levels.above) - 1, _MOST_LEVELS_SCORED).round().astype(int)
-    return jax.tree.map(lambda side: side[jnp.argsort(levels.above)[ranks]], levels)
-
-
-@staged
-def _cross_validate(
-    geometry: Geometry,
-    training: Training,
-    reach: Reach,
-    levels: Asymmetry | None,
-    *,
-    recipe: Recipe,
-    capacity: int,
-) -> Float[Array, " c"]:
-    scored, weights = _scored(sort_keys(training), training.weights)
-    at_once = (
-        len(jax.tree.leaves(reach)[0]) if levels is None else 2 * (1 + len(training.resolution))
-    )
-
-    def score(capacity: int) -> tuple[Array, ...]:
-        cost = (_search_cost(training) + at_once * capacity) // 4
-        return map_rows(
-            held_out_errors,
-            scored,
-            geometry,
-            training,
-            reach,
-            levels,
-            cost=cost,
-            internal=True,
-            recipe=recipe,
-            capacity=capacity,
-        )
-
-    (errors,) = _with_room(score, capacity, len(training.y))
-    return _mean_error(errors, weights, levels if recipe.power == 2 else None)
-
-
-@compiled
-def _scored(keys: list[Array], weights: Array) -> tuple[Array, Array]:
-    scored, counts = scored_rows(keys, weights > 0)
-    return scored, weights[scored] * counts
-
-
-def _with_room(
-    compute: Callable[[int], tuple[Array, ...]], capacity: int, size: int
-) -> tuple[Array, ...]:
-    """`compute(capacity)`, done again with a slot for every curve if ties overflowed."""
-    *found, whole = compute(capacity)
-    if capacity == size:
-        return tuple(found)
-    return shortcut(everywhere(whole), lambda: tuple(found), lambda: compute(size)[:-1], len(whole))
-
-
-@compiled
-def _mean_error(errors: Array, weights: Array, expectiles: Asymmetry | None) -> Array:
-    error = weighted_mean(jnp.where(weights[:, None] > 0, errors, 0), weights)
-    return (
-        error if expectiles is None else error * jnp.where(jnp.all(expectiles.above == 0.5), 2, 1)
-    )
-
-
-def _search_cost(training: Training) -> int:
-    """A user's functions take every pair of curves whole. The built-in ones add up as they go."""
-    points, size = training.points, len(training.y)
-    if points.values is not None:
-        return size * (1 + len(points.values) // 8)
-    # A matrix product needs a few dozen curves at a time, however many it compares them with.
-    return size if points.screen is None else min(size, 2**13)
-
-
 @staged
 def _predict(rows: tuple, shared: tuple, *, recipe: Recipe, capacity: int) -> tuple[Array, Array]:
     training = shared[2]
     size = len(training.y)
 
     def solve(capacity: int) -> tuple[Array, ...]:
-        cost = (_search_cost(training) + capacity * (1 + len(training.resolution))) // 2
+        cost = (search_cost(training) + capacity * (1 + len(training.resolution))) // 2
         return map_rows(
             _predict_one, rows, *shared, cost=cost, internal=True, recipe=recipe, capacity=capacity
         )
 
-    predictions, converged = _with_room(solve, capacity, size)
+    predictions, converged = with_room(solve, capacity, size)
     return predictions, converged
 
 

@@ -67,7 +67,7 @@ def _solve(
 ) -> tuple[Float[Array, " m"], Bool[Array, " m"]]:
     """Eq. 6 at each level, and whether each solve converged."""
     solver: Callable = fit_expectile if power == 2 else fit_quantile
-    # A quantile fit passes through some of the points, and a small change of weights keeps it there.
+    # A quantile fit passes through some of the points, and stays on them as weights change.
     weights = weights if power == 2 else jax.lax.stop_gradient(weights)
     problem = Problem.of(near.offsets, near.y, weights, near.resolution)
     known = Asymmetry(*(jnp.where(levels.above > 0, side, 0.5) for side in levels))
@@ -90,7 +90,7 @@ def held_out_errors(
     recipe: Recipe,
     capacity: int,
 ) -> tuple[Float[Array, " c"], Bool[Array, ""]]:
-    """A curve's mean loss over the levels, predicted without its group, for every candidate at once.
+    """A curve's mean loss over the levels, predicted without its group, for each candidate.
 
     No levels means the expectile at 0.5, and its squared error.
     """

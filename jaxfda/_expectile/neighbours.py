@@ -14,7 +14,7 @@ from .._numerics.kernels import Kernel
 from .._numerics.linear import contract, ratio
 from .._numerics.ordering import at, kth_bounds, pick
 from .._numerics.records import Record
-from .._numerics.staging import settled
+from .._numerics.staging import everywhere, settled, shortcut
 from .._numerics.tracing import Traced
 from .metrics import squared_distances
 
@@ -218,3 +218,22 @@ def _pairs_tangent(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
         return jnp.where(smooth.reshape(-1, *[1] * (found.ndim - 1)), found, result)
 
     return eqx.filter_jvp(masked, primals, tangents)
+
+
+def with_room(
+    compute: Callable[[int], tuple[Array, ...]], capacity: int, size: int
+) -> tuple[Array, ...]:
+    """`compute(capacity)`, done again with a slot for every curve if ties overflowed."""
+    *found, whole = compute(capacity)
+    if capacity == size:
+        return tuple(found)
+    return shortcut(everywhere(whole), lambda: tuple(found), lambda: compute(size)[:-1], len(whole))
+
+
+def search_cost(training: Training) -> int:
+    """A user's functions take every pair of curves whole. The built-in ones add up as they go."""
+    points, size = training.points, len(training.y)
+    if points.values is not None:
+        return size * (1 + len(points.values) // 8)
+    # A matrix product needs a few dozen curves at a time, however many it compares them with.
+    return size if points.screen is None else min(size, 2**13)

@@ -35,11 +35,12 @@ from .._numerics.precise import check_resolved
 from .._numerics.staging import compiled
 from .._numerics.tracing import Portable, Traced
 from .asymmetry import Asymmetry
-from .fit import ExpectileFit, Selection, Trends, as_points, capacity, cross_validate
+from .fit import ExpectileFit, Selection, Trends, as_points, capacity
 from .local import Reach, Recipe
 from .metrics import L2Metric, Metric, PCAMetric, embed, prepare_grid
 from .neighbours import Geometry, Pairwise, Training
 from .trend import as_space, coordinate_names, fit_trend, sites_of
+from .validation import cross_validate
 
 _MOST_SLOPES = 12
 _CANDIDATES = 20
@@ -92,8 +93,8 @@ def expectile_regression(
         groups: A label for each curve. Cross-validation and bands hold out whole groups. Ids in
             several parts are grouped as in `global_frechet`.
         weights: A non-negative weight for each curve.
-        optimizer: An optax optimiser, as in `tune`, in place of the default damped Newton steps. It sees a
-            standardised problem, so its learning rate does not depend on the data's units.
+        optimizer: An optax optimiser, as in `tune`, in place of the default damped Newton steps.
+            It sees a standardised problem, so its learning rate does not depend on units.
         locating: α, in place of `slopes`: a JAX function of a training curve's values and x's,
             giving a number or a vector.
         site_bandwidths: For the trends of the curves and of the response; None is cross-validated.
@@ -284,7 +285,7 @@ def _as_geometry(metric: Any, locating: Any, length: int) -> tuple[Metric, Geome
     return L2Metric(), Geometry(traced(metric, "metric"), traced(locating, "locating"))
 
 
-def _as_floats(function: Pairwise, a: Array, b: Array) -> Array:
+def _as_floats(function: Any, a: Array, b: Array) -> Array:
     return jnp.asarray(function(a, b), float)
 
 

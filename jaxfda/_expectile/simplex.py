@@ -99,9 +99,10 @@ def fit_quantile(
 
 
 def _jittered(response: Array, used: Array) -> tuple[Array, Array]:
-    """The centre of the bulk of the responses, and their distances from it, slightly jittered: ties
-    would let the walk stall. Each moves by a share of its own size or of the bulk's, never of a wild
-    value's.
+    """The centre of the bulk of the responses, and their distances from it, slightly jittered.
+
+    Ties would let the walk stall. Each response moves by a share of its own size or of the bulk's,
+    never of a wild value's.
     """
 
     def trim(bulk: Array, _: None) -> tuple[Array, tuple[Array, Array]]:

@@ -10,10 +10,10 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int, PyTree
 
-from .._exceedance import fit as frechet
+from .._exceedance import sample as frechet
 from .._exceedance.fit import FrechetFit
 from .._exceedance.global_fit import GlobalFrechetFit
-from .._expectile import fit as tail
+from .._expectile import validation as tail
 from .._expectile.fit import ExpectileFit
 from .._numerics.arrays import adopt, epsilon, is_concrete, to_jax
 from .._numerics.checks import as_count, as_scalar, as_share, warn
@@ -169,8 +169,8 @@ def _summarise(
     sizes = jnp.where(failed, jnp.inf, jnp.abs(drawn) * ratio(1, spread)[None])
     rank = jnp.ceil(confidence * (len(sizes) + 1) - 1e-3).astype(jnp.int32)
     if simultaneous:
-        # An entry that mostly stays put, but for rounding, makes rare moves that are huge beside its
-        # spread. It must not set the critical value of the others.
+        # An entry that mostly stays put, but for rounding, makes rare moves that are huge beside
+        # its spread. It must not set the critical value of the others.
         moves = jnp.abs(deviations[blocks:]) > _rounding(estimate)[None]
         moving = (moves | failed).mean(0) > 0.5
         greatest = jnp.stack([jnp.where(moving[None] | failed, sizes, 0).max(1), sizes.max(1)], 1)
@@ -203,7 +203,7 @@ def _summarise(
 
 
 def _rounding(estimate: PyTree) -> Array:
-    """For each entry, a move too small to tell from rounding, judged by its array's typical size."""
+    """For each entry, a move that could be rounding, judged by its array's typical size."""
 
     def of_array(array: Array) -> Array:
         size = jnp.abs(jax.lax.stop_gradient(array))

@@ -91,7 +91,7 @@ class Checkpoint:
                 raise ValueError(
                     _refusal(
                         self.path,
-                        f"is another study's: its replicate {start + odd[0]} is not what `fn` gives",
+                        f"is another study's: `fn` gives another replicate {start + odd[0]}",
                     )
                 )
             result[rows] = stored[rows]
@@ -156,8 +156,8 @@ def _read(path: Path) -> tuple[dict[str, Any], list[np.ndarray]]:
                     return header, _arrays(file, header)
         except _DAMAGE as error:
             raise ValueError(
-                f"`checkpoint` {path} is not a readable jaxfda checkpoint: it is corrupt, or another "
-                "kind of file. It is untouched; delete it or use another path."
+                f"`checkpoint` {path} is not a readable jaxfda checkpoint: it is corrupt, or "
+                "another kind of file. It is untouched; delete it or use another path."
             ) from error
     raise ValueError(
         f"`checkpoint` {path} has format version {header['version']}, and needs a newer jaxfda."
@@ -188,7 +188,7 @@ def _differences(fresh: np.ndarray, stored: np.ndarray, sample: np.ndarray) -> n
         kind = complex if stored.dtype.kind == "c" else float
         fresh, stored, sample = (x.astype(kind) for x in (fresh, stored, sample[:100]))
         finite, sample = (np.where(np.isfinite(x), x, 0) for x in (stored, sample))
-        spread = np.median(np.abs(sample - np.median(sample.real, 0)), 0)
+        spread = np.median(np.abs(sample - np.median(np.real(sample), 0)), 0)
         with np.errstate(invalid="ignore"):
             same |= (
                 np.abs(fresh - stored) <= 16 * precision * np.abs(finite) + precision**0.5 * spread

@@ -102,7 +102,9 @@ class Program(NamedTuple):
             return sharded(constants, key, indices)
 
         replicated = NamedSharding(mesh, everywhere)
-        shared = jax.tree.map(lambda x: _replicate(x, replicated), (self.constants, key))
+        shared: tuple[Any, Any] = jax.tree.map(
+            lambda x: _replicate(x, replicated), (self.constants, key)
+        )
         arguments = *shared, np.uint32(0), np.uint32(0)
 
         def lower() -> tuple[Any, int]:
@@ -111,7 +113,8 @@ class Program(NamedTuple):
             )
 
         settings = repr(jax.config.values), *map(jax.typeof, jax.tree.leaves(shared))
-        executable, workers = run, 1
+        executable: Callable[..., Any] = run
+        workers = 1
         if not jax.config.jax_disable_jit:  # pyright: ignore[reportAttributeAccessIssue]
             executable, workers = _remembered((signature(self.jaxpr), size, mesh, settings), lower)
 

@@ -7,9 +7,9 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from .._exceedance.fit import Sample
 from .._exceedance.global_fit import GlobalFrechetFit, orthogonalise
 from .._exceedance.laws import level_weights
+from .._exceedance.sample import Sample
 from .._numerics.arrays import epsilon, is_concrete
 from .._numerics.checks import as_count, warn
 from .._numerics.linear import contract, ratio, root, weighted_mean

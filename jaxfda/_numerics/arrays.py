@@ -123,7 +123,7 @@ def own(array: AnyArray) -> AnyArray:
 
 
 def as_under_jit(tree: Tree) -> Tree:
-    """Compiled code expects JAX arrays, which `jit` makes of NumPy's unless the user disables it."""
+    """Compiled code expects JAX arrays, which `jit` makes of NumPy's unless it is disabled."""
     return jax.tree.map(lambda x: jnp.asarray(x) if isinstance(x, np.ndarray) else x, tree)
 
 

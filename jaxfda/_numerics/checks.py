@@ -32,7 +32,7 @@ from .arrays import (
 )
 
 LARGEST_RESULT = 2**30
-_INVISIBLE = dict.fromkeys(map(ord, "\u200b\u200e\u200f\u2060\ufeff"))
+_INVISIBLE = dict.fromkeys(map(ord, "\0\u200b\u200e\u200f\u2060\ufeff"))
 _PACKAGE = str(Path(__file__).parent.parent)
 
 
@@ -96,10 +96,10 @@ def _unmasked(array: np.ma.MaskedArray) -> np.ndarray:
     if not np.ma.is_masked(array):
         return np.asarray(array)
     if array.dtype.kind in "mM":
-        return array.filled(np.array("NaT", array.dtype))
+        return np.ma.filled(array, array.dtype.type("NaT"))
     if array.dtype.kind in "OUT":
         return np.where(np.ma.getmaskarray(array), np.array(None), array.data)
-    return array.astype(float).filled(np.nan)
+    return np.ma.filled(array.astype(float), np.nan)
 
 
 def as_numbers(value: Any, name: str) -> AnyArray:

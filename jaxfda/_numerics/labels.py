@@ -114,7 +114,7 @@ def as_labels(labels: Any, name: str) -> np.ndarray:
 
 
 def as_keys(labels: np.ndarray) -> list[Any]:
-    """Python objects that are equal whenever the labels are, whatever a date's type or resolution."""
+    """Python objects that are equal if the labels are, whatever a date's type or resolution."""
     if labels.dtype.kind in "mM":
         return labels.astype(f"{labels.dtype.kind}8[us]").tolist()
     if labels.dtype != object:
@@ -136,7 +136,7 @@ def names_of(labels: Any) -> tuple[str, ...]:
             if frames.is_pandas_index(labels)
             else (getattr(labels, "name", None),)
         )
-    return names if all(name and isinstance(name, str) for name in names) else ()
+    return tuple(map(str, names)) if all(name and isinstance(name, str) for name in names) else ()
 
 
 def factorise(labels: Any, count: int, name: str) -> tuple[np.ndarray, np.ndarray]:

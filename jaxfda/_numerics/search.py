@@ -81,7 +81,7 @@ def scored_rows(
 
 
 def robust_deviation(x: Float[Array, "n p"], weights: Float[Array, " n"]) -> Float[Array, " p"]:
-    """Each column's standard deviation, or the width of its middle 80% if wild values make that less."""
+    """Each column's standard deviation, or the width of its middle 80% if that is less."""
     deviation = jnp.sqrt(weighted_mean((x - weighted_mean(x, weights)[None]) ** 2, weights))
     ordered, count = jnp.sort(jnp.where(weights[:, None] > 0, x, jnp.inf), 0), jnp.sum(weights > 0)
     tail = jnp.maximum(count // 10, count > 4)
