@@ -10,6 +10,10 @@ import pytest
 
 # Compilation dominates the suite, so workers must not each claim a whole GPU.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+if jax.__version_info__ < (0, 11):  # A later XLA may not know these, and would abort.
+    # They nearly halve compile times. `XLA_FLAGS= pytest` tests the code that users get.
+    flags = "--xla_backend_optimization_level=1 --xla_cpu_use_fusion_emitters=false"
+    os.environ.setdefault("XLA_FLAGS", flags)
 # Users may forbid silent broadcasting, so the library must do none.
 jax.config.update("jax_numpy_rank_promotion", "raise")
 hypothesis.settings.register_profile(

@@ -70,7 +70,7 @@ def test_all_pairs_are_within_their_bound_whether_near_or_far(rng):
         laws = Exceedance.from_samples(values)
     found = fda.pairwise_wasserstein(laws)
     assert_allclose(found, [[between_samples(a, b) for b in values] for a in values], rtol=1e-3)
-    assert_allclose(jax.jit(fda.pairwise_wasserstein)(laws), found, rtol=1e-5)
+    assert_allclose(jax.jit(fda.pairwise_wasserstein)(laws[::-1]), found[::-1, ::-1], rtol=1e-5)
 
 
 def test_derivatives_of_distances(rng, x64):

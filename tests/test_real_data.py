@@ -47,6 +47,11 @@ def test_glucose_with_a_417_day_gap(data_folder):
             for _, rows in table.sort_values("days").groupby("id")
         ]
         assert_allclose(fda.exceedance(curves).time_above(140), expected, atol=1e-4)
+        assert_allclose(
+            fda.exceedance(curves, interpolation="step").time_above(140) * 288,
+            (table.gl >= 140).groupby(table.id).sum(),
+            rtol=1e-4,
+        )
     assert fda.exceedance(fda.smooth(default, np.timedelta64(30, "m"))).duration.max() < 10
 
 

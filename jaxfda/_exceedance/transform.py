@@ -46,7 +46,7 @@ def exceedance(curves: Curves, *, interpolation: str = "linear") -> Exceedance:
     if len(empty := missing(observed.duration)):
         warn(
             f"The exceedance is NaN for {curves.labels.name(empty)}: too few readings to cover any "
-            "time. A curve needs two, at distinct times no more than `max_gap` apart."
+            "time. A curve needs two, at distinct times with no gap between them."
         )
     return Exceedance(law, observed, curves.labels)
 

@@ -242,13 +242,13 @@ def _predict(rows: tuple, shared: tuple, *, recipe: Recipe, capacity: int) -> tu
     training = shared[2]
     size = len(training.y)
 
-    def solve(capacity: int) -> tuple[Array, ...]:
+    def solve(rows: tuple, capacity: int) -> tuple[Array, ...]:
         cost = (search_cost(training) + capacity * (1 + len(training.resolution))) // 2
         return map_rows(
             _predict_one, rows, *shared, cost=cost, internal=True, recipe=recipe, capacity=capacity
         )
 
-    predictions, converged = with_room(solve, capacity, size)
+    predictions, converged = with_room(solve, rows, capacity, size)
     return predictions, converged
 
 

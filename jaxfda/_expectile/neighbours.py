@@ -6,9 +6,11 @@ from typing import NamedTuple
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float, Int
+import numpy as np
+from jaxtyping import Array, Bool, Float, Int, PyTree
 
-from .._numerics.arrays import epsilon, on_cpu
+from .._numerics.arrays import AnyArray, epsilon, is_concrete, on_cpu, take_rows
+from .._numerics.checks import flagged
 from .._numerics.chunks import in_blocks
 from .._numerics.kernels import Kernel
 from .._numerics.linear import contract, ratio
@@ -221,13 +223,21 @@ def _pairs_tangent(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
 
 
 def with_room(
-    compute: Callable[[int], tuple[Array, ...]], capacity: int, size: int
-) -> tuple[Array, ...]:
-    """`compute(capacity)`, done again with a slot for every curve if ties overflowed."""
-    *found, whole = compute(capacity)
+    compute: Callable[[PyTree, int], tuple[Array, ...]], rows: PyTree, capacity: int, size: int
+) -> tuple[AnyArray, ...]:
+    """`compute(rows, capacity)`, done again with a slot for every curve where ties overflowed."""
+    *found, whole = compute(rows, capacity)
     if capacity == size:
         return tuple(found)
-    return shortcut(everywhere(whole), lambda: tuple(found), lambda: compute(size)[:-1], len(whole))
+    if not is_concrete(whole):
+        return shortcut(
+            everywhere(whole), lambda: tuple(found), lambda: compute(rows, size)[:-1], len(whole)
+        )
+    if len(tied := flagged(~np.asarray(whole))):
+        found = [np.array(part) for part in found]
+        for part, again in zip(found, compute(take_rows(rows, tied), size), strict=False):
+            part[tied] = again
+    return tuple(found)
 
 
 def search_cost(training: Training) -> int:

@@ -192,10 +192,12 @@ def _regress(power: int, curves: Curves, y: Any, level: Any, **options: Any) -> 
                 "instead."
             )
         tried = Reach(to_jax(np.array(candidates)), None)
+        if options["neighbours"] is None and power == 1:
+            tried = Reach(_enough_for_tail(tried.neighbours, asymmetry, len(resolution) + 1), None)
         fixed = geometry, training, tried, asymmetry
         fixed = jax.tree.map(lambda x: x if is_concrete(x) else jax.lax.stop_gradient(x), fixed)
         errors = cross_validate(*fixed, recipe=recipe, capacity=capacity(most, training, recipe))
-        selection = Selection(to_jax(np.array(candidates)), errors)
+        selection = Selection(to_jax(tried.neighbours), errors)
         reach = Reach(_best(*selection), None)
     return ExpectileFit(
         asymmetry,
@@ -260,6 +262,17 @@ def _floor(y: Array, weights: Array) -> Array:
 @compiled
 def _typical(sizes: Array, weights: Array) -> Array:
     return jnp.nan_to_num(median(sizes, weights > 0))
+
+
+@compiled
+def _enough_for_tail(candidates: Any, levels: Asymmetry, parameters: int) -> Array:
+    """The same number of candidates, from a k at which the tail has a curve for each parameter.
+
+    A quantile fit to fewer is passed too often: by about `parameters` / k more than it should be.
+    """
+    least = parameters / jnp.min(jnp.minimum(*jax.lax.stop_gradient(levels)))
+    first, last = jnp.clip(jnp.nan_to_num(least), candidates[0], candidates[-1]), candidates[-1]
+    return jnp.round(jnp.geomspace(first, last, len(candidates))).astype(candidates.dtype)
 
 
 @compiled

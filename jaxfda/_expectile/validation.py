@@ -61,7 +61,7 @@ def _cross_validate(
         len(jax.tree.leaves(reach)[0]) if levels is None else 2 * (1 + len(training.resolution))
     )
 
-    def score(capacity: int) -> tuple[Array, ...]:
+    def score(scored: Array, capacity: int) -> tuple[Array, ...]:
         cost = (search_cost(training) + at_once * capacity) // 4
         return map_rows(
             held_out_errors,
@@ -76,7 +76,7 @@ def _cross_validate(
             capacity=capacity,
         )
 
-    (errors,) = with_room(score, capacity, len(training.y))
+    (errors,) = with_room(score, scored, capacity, len(training.y))
     return _mean_error(errors, weights, levels if recipe.power == 2 else None)
 
 

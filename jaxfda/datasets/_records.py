@@ -4,11 +4,13 @@ The exceedance paper's own NHANES and medfly tables are not available to us. The
 are stand-ins of the same kind, and reproduce none of its results.
 """
 
+import dataclasses
 import warnings
 from typing import Any, NamedTuple
 
 from .._curves.curves import Curves
 from .._extras import import_extra
+from .._numerics.checks import JaxfdaWarning
 from ._download import Folder, fetch
 
 
@@ -28,7 +30,7 @@ class Medflies(NamedTuple):
 
 class Glucose(NamedTuple):
     glucose: Curves
-    """mg/dL about every five minutes, timed in days. Gaps over 45 minutes are unobserved."""
+    """mg/dL about every five minutes, timed in days. Lines cross gaps of up to 45 minutes."""
     people: Any
     """A pandas table of `id` and `diagnosis`."""
 
@@ -76,9 +78,19 @@ def glucose(folder: Folder = None) -> Glucose:
     """
     table = _read("example_data_hall.rda", folder)
     table["time"] /= 86_400  # R counts seconds from 1970.
-    readings = Curves.from_frame(
-        table, id="id", time="time", value="gl", max_gap=45 / 1440, time_unit="days"
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", JaxfdaWarning)  # The gaps are known.
+        counted, bridged = (
+            Curves.from_frame(
+                table, id="id", time="time", value="gl", max_gap=gap, time_unit="days"
+            )
+            for gap in (None, 45 / 1440)
+        )
+    # Lines bridge what is usual for glucose, but steps must still count readings.
+    sampling = counted.sampling.smoothed()._replace(
+        starts=bridged.sampling.starts, lead=bridged.sampling.lead, margins=bridged.sampling.margins
     )
+    readings = dataclasses.replace(counted, sampling=sampling)
     return Glucose(readings, _subjects(table, "diagnosis"))
 
 
