@@ -10,9 +10,10 @@ import pytest
 
 # Compilation dominates the suite, so workers must not each claim a whole GPU.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
-if jax.__version_info__ < (0, 11):  # A later XLA may not know these, and would abort.
-    # They nearly halve compile times. `XLA_FLAGS= pytest` tests the code that users get.
-    flags = "--xla_backend_optimization_level=1 --xla_cpu_use_fusion_emitters=false"
+# Most tests are too small to repay optimised code, which takes over three times as long to compile.
+QUICK = not os.environ.get("JAXFDA_TEST_OPTIMISED")
+if QUICK and jax.__version_info__ < (0, 11):  # A later XLA may not know these, and would abort.
+    flags = "--xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1"
     os.environ.setdefault("XLA_FLAGS", flags)
 # Users may forbid silent broadcasting, so the library must do none.
 jax.config.update("jax_numpy_rank_promotion", "raise")
@@ -20,6 +21,14 @@ hypothesis.settings.register_profile(
     "quick", max_examples=40, deadline=None, derandomize=True, database=None
 )
 hypothesis.settings.load_profile("quick")
+
+
+@pytest.fixture(autouse=True)
+def optimisation(request):
+    quick = (
+        QUICK and jax.default_backend() == "cpu" and not request.node.get_closest_marker("heavy")
+    )
+    jax.config.update("jax_disable_most_optimizations", quick)
 
 
 @pytest.fixture(autouse=True)

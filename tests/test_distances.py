@@ -44,6 +44,7 @@ def test_distances_between_lines_with_plateaus(rng, tolerance):
 
 
 @pytest.mark.parametrize("size", [4096, 1_000_000])
+@pytest.mark.heavy
 def test_one_spike_or_one_switch_among_any_number_of_readings(rng, spy, size):
     mirrored = spy(Piecewise, "mirrored")
     calm = np.float32(rng.normal(size=size) + 50 * (np.arange(size) % 3 == 0))

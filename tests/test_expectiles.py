@@ -318,6 +318,7 @@ def test_k_is_chosen_by_the_held_out_loss_at_the_levels(rng, regress, oracle, po
     )
 
 
+@pytest.mark.heavy
 def test_a_one_per_cent_tail_is_passed_about_that_often(rng):
     scores, y = sample(rng, 5000)
     fit = fda.quantile_regression(curves_of(scores[:1000]), y[:1000], 0.99)

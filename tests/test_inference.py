@@ -37,6 +37,7 @@ def assert_rate(outcomes, low, high):
     ("regress", "days"),
     [(fda.global_frechet, 3), (lambda *data, groups: fda.local_frechet(*data, 0.3), 1)],
 )
+@pytest.mark.heavy
 def test_simultaneous_bands_cover(regress, days):
     truth = Exceedance.from_quantiles(GRID[:, None] + NORMAL).survival(0.5)
 
@@ -133,6 +134,7 @@ def test_statistic_agrees_with_wri(reference, tolerance):
         assert_allclose(test.p_value, case["p_value"], atol=0.06)
 
 
+@pytest.mark.heavy
 def test_tests_hold_their_level_with_seven_days_a_person():
     def p_values(key):
         key, for_null, for_test = jax.random.split(key, 3)
@@ -171,6 +173,7 @@ def test_a_test_among_categories_is_the_between_group_sum_of_squares(rng):
 
 
 @pytest.mark.parametrize("days", [1, 7])
+@pytest.mark.heavy
 def test_conformal_sets_cover(days):
     u = np.linspace(-3, 4, 16)
 

@@ -47,6 +47,7 @@ def test_spatial_design_has_the_expectiles_it_states():
     )
 
 
+@pytest.mark.heavy
 def test_expectile_regression_converges_on_the_spatial_design():
     data = fda.simulate.spatial(KEY, 4200, 13, correlation_length=0.01)
     errors = []
@@ -61,6 +62,7 @@ def test_expectile_regression_converges_on_the_spatial_design():
 @pytest.mark.parametrize(
     ("points", "paper"), [(100, [0.851, 0.830, 0.819]), (500, [0.211, 0.126, 0.072])]
 )
+@pytest.mark.heavy
 def test_denoise_halves_the_papers_error_and_smooth_beats_it(points, paper):
     for noise, published in zip([1, 0.5, 0.05], paper, strict=True):
         squares = []

@@ -125,6 +125,7 @@ def test_changing_the_future_changes_no_forecast(rng, capsys):
     assert "3/3" in capsys.readouterr().err
 
 
+@pytest.mark.heavy
 def test_covid_backtest(data_folder):
     covid = fda.datasets.covid_tracking(data_folder / "upstream")
     texas = covid.states.tolist().index("TX")
