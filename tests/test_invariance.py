@@ -143,7 +143,7 @@ def test_chosen_bandwidths_and_denoise_do_not_depend_on_row_order(rng):
     )
 
 
-def test_searches_that_score_only_some_rows_score_the_same_ones(rng):
+def test_searches_that_score_only_some_rows_score_the_same_ones(rng, x64):
     data, order = Data.draw(0, 2100), rng.permutation(2100)
 
     def error(d, rows=np.s_[:]):
@@ -154,7 +154,7 @@ def test_searches_that_score_only_some_rows_score_the_same_ones(rng):
     assert_allclose(
         [error(data, order), jax.jit(lambda y: error(data._replace(y=y)))(data.y)],
         error(data),
-        rtol=1e-5,
+        rtol=1e-9,
     )
 
 

@@ -102,6 +102,8 @@ def pair_rows(frame: Any, labels: Labels, name: str = "x") -> np.ndarray:
 
 def companion(value: Any, x: Any, labels: Labels, name: str) -> Any:
     """Weights or groups in the curves' order, given as an array, a column, or a column's name."""
+    if value is None:
+        return None
     if isinstance(value, str):
         if value in labels.columns or not is_table(x):
             return id_column(labels, value)

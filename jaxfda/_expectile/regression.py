@@ -226,7 +226,7 @@ def _rows(
     groups = groups_of(groups, y, labels)
     y = one_each(as_numbers(in_curve_order(y, labels, "y"), "y"), count, "y")
     y = without_infinity(y, "y")
-    check_resolved(y[None], "y", lambda _: "all")
+    check_resolved(y[None], "y", lambda _: "the sample")
     no_curve, no_response = has_nan(values), has_nan(y)
     usable = _warn_of_missing(np.union1d(flagged(no_curve), flagged(no_response)), labels)
     if is_concrete(weights):
