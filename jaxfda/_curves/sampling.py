@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int, PyTree
 
-from .._numerics.arrays import AnyArray, float_type, is_concrete, numpy_for, own, view
+from .._numerics.arrays import AnyArray, float_type, is_concrete, namespace, numpy_for, own, view
 from .._numerics.chunks import map_rows
 from .._numerics.ordering import at, latest, median, positions, running_count, shifted
 from .._numerics.padding import pad, padded_length, trim
@@ -212,12 +212,11 @@ def _on_common_clock(sampling: Sampling, regular: AnyArray, dense: AnyArray) -> 
     on_ticks = (abs(ticks - xp.round(ticks)) < 0.1).all(1)
     lone = (common & ~regular & on_ticks & (spacing > (MOST_BRIDGED + 1.5) * tick))[:, None]
     gap = lone & (ticks > _GAP_IN_SPACINGS * _ROUNDING)
-    kinds = xp.where(ticks >= MOST_BRIDGED + 1.5, LONG_HOLE, SHORT_HOLE * (ticks >= 1.5))
     changes = {
         "starts": starts | gap,
         "lead": xp.where(gap, 0, lead),
         "held": xp.where(lone & (held > 0), tick, held),
-        "hole": xp.where(lone, kinds, hole).astype(np.int8),
+        "hole": xp.where(lone, _holes(ticks), hole).astype(np.int8),
         "interval": xp.where(lone[:, 0], tick, interval),
         "margins": xp.where(lone, _GAP_IN_SPACINGS * tick / 2, margins),
     }
@@ -232,9 +231,16 @@ def _default_rules(spacings: Array, median: Array, clock: Clock) -> tuple[Array,
     # A spacing that only jitter keeps from being a tick counts as one, so steps count exactly.
     on_clock = jnp.where(ticks >= 0.9 - 3 * clock.wobble, clock.rates, spacings)
     at_random = jnp.where(spacings > limits * _ROUNDING, median, spacings)
-    hole = jnp.where(clock.regular & (ticks >= 1.5), SHORT_HOLE, 0)
-    hole = jnp.where(clock.dense & (ticks >= MOST_BRIDGED + 1.5), LONG_HOLE, hole)
+    longest = jnp.where(clock.dense, LONG_HOLE, jnp.where(clock.regular, SHORT_HOLE, 0))
+    hole = jnp.minimum(_holes(ticks), longest)
     return limits, jnp.where(clock.regular, on_clock, at_random), hole.astype(jnp.int8)
+
+
+def _holes(ticks: AnyArray) -> AnyArray:
+    """The kind of hole that a spacing of so many ticks holds."""
+    return namespace(ticks).where(
+        ticks >= MOST_BRIDGED + 1.5, LONG_HOLE, SHORT_HOLE * (ticks >= 1.5)
+    )
 
 
 def _local_medians(spacings: Float[Array, " N"], median: Array) -> Float[Array, " N"]:

@@ -23,6 +23,7 @@ from .._numerics.arrays import (
 )
 from .._numerics.checks import (
     as_count,
+    as_non_negative,
     as_numbers,
     as_positive,
     check_size,
@@ -123,10 +124,7 @@ class Exceedance(eqx.Module):
         """
         array = _without_infinite_rows(_as_batch(values))
         weights = along_dimensions(1.0 if weights is None else weights, values, "weights")
-        weights = as_numbers(weights, "weights")
-        weights = require(
-            weights, lambda w: (w >= 0) & (w < np.inf), "weights", "finite and non-negative"
-        )
+        weights = as_non_negative(weights, "weights")
         trailing = zip(weights.shape[::-1], array.shape[::-1], strict=False)
         if weights.ndim > array.ndim or any(a not in (1, b) for a, b in trailing):
             raise ValueError(
@@ -244,10 +242,15 @@ def _ask(
     inverts = question is questions.quantile and not isinstance(batch.law, Soft)
     at_once = 2 if inverts else min(len(flat[0]), BLOCK)
     cost = batch.law.width * at_once + len(flat[0])
-    rows = batch.law.padded(), batch.observed.duration
+    rows = laws_of(batch)
     return map_rows(
         questions.answer, rows, flat, cost=cost, internal=internal, question=question, shape=shape
     )
+
+
+def laws_of(batch: Exceedance) -> tuple[Law, AnyArray]:
+    """Rows for `map_rows`: each curve's law, and its duration, which is NaN if it has none."""
+    return batch.law.padded(), batch.observed.duration
 
 
 def as_exceedance(value: Any, name: str) -> Exceedance:

@@ -13,10 +13,10 @@ from .._numerics.chunks import BLOCK, in_blocks, map_chunks, map_rows, redo_wher
 from .._numerics.linear import root
 from .._numerics.ordering import at, count_below
 from .._numerics.padding import pad, padded_length, trim
-from .exceedance import Exceedance, as_exceedance, choose_levels, tabulate
+from .exceedance import Exceedance, as_exceedance, choose_levels, laws_of, tabulate
 from .laws import Cells, Law
 from .questions import stand_ins
-from .wasserstein import exact_distance, laws_of
+from .wasserstein import exact_distance
 
 _DOUBT = 3e-3  # In a squared distance, and so half as much in a distance.
 _TAIL = np.geomspace(1e-5, 0.1, 466)

@@ -7,14 +7,14 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from .._curves.pairing import in_curve_order, matching_order
-from .._numerics.arrays import AnyArray, own
+from .._numerics.arrays import own
 from .._numerics.checks import as_weights, missing, warn
 from .._numerics.chunks import map_chunks, map_rows
 from .._numerics.labels import Labels
 from .._numerics.linear import root, weighted_mean
 from .._numerics.padding import pad, padded_length
 from .._numerics.staging import compiled
-from .exceedance import Exceedance, Observed, as_exceedance, choose_levels, tabulate
+from .exceedance import Exceedance, Observed, as_exceedance, choose_levels, laws_of, tabulate
 from .laws import Cells, Law, Table, level_weights
 from .questions import stand_ins
 
@@ -81,11 +81,6 @@ def frechet_mean(a: Exceedance, weights: Any = None, *, levels: int | None = Non
     rows = (pad(x, padded_length(table, 0), 0) for x in (table, *a.observed, weights))
     quantiles, *observed = _mean(*rows)
     return Exceedance(Table(quantiles, own(grid[None])), Observed(*observed), Labels.of(None, 1))
-
-
-def laws_of(batch: Exceedance) -> tuple[Law, AnyArray]:
-    """Rows for `map_rows`: each curve's law, and its duration, which is NaN if it has none."""
-    return batch.law.padded(), batch.observed.duration
 
 
 def warn_of_missing(batch: Exceedance, result: str) -> None:

@@ -72,9 +72,8 @@ def _solve(
     problem = Problem.of(near.offsets, near.y, weights, near.resolution)
     known = Asymmetry(*(jnp.where(levels.above > 0, side, 0.5) for side in levels))
     predictions, converged = jax.lax.map(lambda level: solver(problem, level, optimizer), known)
-    if (
-        len(predictions) > 1
-    ):  # Rearrangement: the k-th lowest level gets the k-th lowest prediction.
+    # Rearrangement: the k-th lowest level gets the k-th lowest prediction.
+    if len(predictions) > 1:
         order = jnp.argsort(jnp.where(levels.above > 0, predictions, jnp.inf))
         predictions = predictions[order[jnp.argsort(jnp.argsort(levels.above / levels.below))]]
     return predictions, converged

@@ -96,7 +96,8 @@ def bootstrap_band(
         else 1
     )
     replicates = as_count(replicates, "replicates", max(least, 2))
-    weights, groups = fit.weights, adopt(trim(drawing_order(fit), len(fit.weights)))
+    weights = fit.weights
+    groups = adopt(trim(drawing_order(fit), len(weights)))
     blocks = min(len(weights), _MOST_JACKKNIFE_BLOCKS)
     key = as_key(key)
     estimate = jax.tree.map(lambda leaf: to_jax(leaf * 1.0), statistic(fit))

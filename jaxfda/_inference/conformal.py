@@ -9,11 +9,11 @@ from jaxtyping import Array, Float
 
 from .._curves.pairing import groups_of
 from .._exceedance.covariates import paired
-from .._exceedance.exceedance import Exceedance, as_exceedance, as_thresholds
+from .._exceedance.exceedance import Exceedance, as_exceedance, as_thresholds, laws_of
 from .._exceedance.fit import FrechetFit
 from .._exceedance.laws import Cells, Law
 from .._exceedance.questions import stand_ins
-from .._exceedance.wasserstein import laws_of, warn_of_missing, wasserstein
+from .._exceedance.wasserstein import warn_of_missing, wasserstein
 from .._numerics.arrays import is_concrete, to_jax
 from .._numerics.checks import as_numbers, as_scalar, as_share, check_size, require, warn
 from .._numerics.chunks import BLOCK, in_blocks, map_rows

@@ -182,6 +182,11 @@ def as_positive(value: Any, name: str) -> AnyArray:
     return require(array, lambda x: (x > 0) & (x < np.inf), name, "positive and finite")
 
 
+def as_non_negative(value: Any, name: str) -> AnyArray:
+    array = as_numbers(value, name)
+    return require(array, lambda x: (x >= 0) & (x < np.inf), name, "finite and non-negative")
+
+
 def as_share(value: Any, name: str) -> AnyArray:
     array = as_numbers(value, name)
     return require(array, lambda x: (x > 0) & (x < 1), name, "strictly between 0 and 1")
@@ -226,8 +231,7 @@ def as_weights(weights: Any, count: int, noun: str = "curve") -> AnyArray:
     """Non-negative weights scaled so that the largest is 1; ones if none are given."""
     if weights is None:
         return np.ones(count, float_type())
-    array = one_each(as_numbers(weights, "weights"), count, "weights", noun)
-    array = require(array, lambda w: (w >= 0) & (w < np.inf), "weights", "finite and non-negative")
+    array = one_each(as_non_negative(weights, "weights"), count, "weights", noun)
     if is_concrete(array):
         array = np.asarray(array)
         if not array.any():

@@ -103,9 +103,8 @@ def extent(values: Array, included: Bool[Array, "..."], axis: int = 0) -> tuple[
     """The least and greatest included value, without derivatives. They cross if there is none."""
     values = jax.lax.stop_gradient(values)
     included = included.reshape(*included.shape, *[1] * (values.ndim - included.ndim))
-    return jnp.where(included, values, jnp.inf).min(axis), jnp.where(
-        included, values, -jnp.inf
-    ).max(axis)
+    low = jnp.where(included, values, jnp.inf).min(axis)
+    return low, jnp.where(included, values, -jnp.inf).max(axis)
 
 
 def snapped(value: Array, target: Array, scale: Array) -> Array:

@@ -8,7 +8,7 @@ import numpy as np
 from jaxtyping import Bool
 
 from .arrays import AnyArray, eagerly, host_buffer, is_concrete, namespace, own, view
-from .checks import as_numbers, one_each, require
+from .checks import as_non_negative, one_each
 
 _LARGEST_PADDED = 2**21  # Beyond this many numbers, a padded copy costs more than it saves.
 
@@ -81,9 +81,6 @@ def has_nan(array: AnyArray) -> Bool[AnyArray, " n"]:
 
 def as_new_weights(weights: Any, usable: AnyArray, count: int) -> AnyArray:
     """A user's weights for a fit's `count` rows, padded, and zero wherever `usable` is."""
-    weights = one_each(as_numbers(weights, "weights"), count, "weights")
-    weights = require(
-        weights, lambda w: (w >= 0) & (w < np.inf), "weights", "finite and non-negative"
-    )
+    weights = one_each(as_non_negative(weights, "weights"), count, "weights")
     with eagerly((weights, usable)):
         return own(view(pad(weights, len(usable), 0)) * (view(usable) > 0))
