@@ -46,7 +46,7 @@ def complete(curves):
 
 U = np.linspace(-1, 1, 5)
 CALLS = {
-    "from_grid": lambda c, x: fda.Curves.from_grid(c.values, c.times).sampling.lead,
+    "from_grid": lambda c, x: fda.Curves.from_grid(c.values, c.times).sampling.elapsed,
     "smooth": lambda c, x: fda.smooth(c, 0.07).values,
     "loo_error": lambda c, x: fda.loo_error(c, 0.07),
     "select_bandwidth": lambda c, x: fda.select_bandwidth(c).value,
@@ -133,9 +133,9 @@ def measure_tables():
         "pandas `pivot` alone, shuffled": lambda: shuffled.pivot(
             index="id", columns="time", values="value"
         ),
-        "global_frechet, arrays": lambda: fda.global_frechet(np.c_[x, x > 0.5], laws).prepared,
+        "global_frechet, arrays": lambda: fda.global_frechet(np.c_[x, x > 0.5], laws).averages,
         "global_frechet, formula": lambda: (
-            fda.global_frechet(people, laws, formula="age + sex").prepared
+            fda.global_frechet(people, laws, formula="age + sex").averages
         ),
     }
     header(f"Table of {len(long):,} rows", "Warm")

@@ -1,19 +1,23 @@
 """Differentiable statistics for curves: exceedance, Fréchet regression and expectiles."""
 
 from . import datasets, plot, simulate
-from ._curves.bandwidth import loo_error, select_bandwidth
-from ._curves.curves import Curves
-from ._curves.denoise import denoise
-from ._curves.smoothing import smooth
-from ._exceedance.events import Spells, joint_exceedance, spells
-from ._exceedance.exceedance import Exceedance
-from ._exceedance.fit import FrechetFit
-from ._exceedance.global_fit import GlobalFrechetFit, global_frechet
-from ._exceedance.local_fit import LocalFrechetFit, local_frechet
-from ._exceedance.pairwise import pairwise_wasserstein
-from ._exceedance.transform import exceedance, pool, soft_exceedance
-from ._exceedance.wasserstein import frechet_mean, wasserstein
-from ._expectile.backtest import (
+from ._checks.messages import JaxfdaWarning
+from ._data.curves import Curves
+from ._data.sample import Sample
+from ._distributions.exceedance import Exceedance
+from ._distributions.joint import joint_exceedance
+from ._distributions.pairwise import pairwise_wasserstein
+from ._distributions.spells import Spells, spells
+from ._distributions.transform import exceedance, pool, soft_exceedance
+from ._distributions.wasserstein import frechet_mean, wasserstein
+from ._inference.bands import Band, bootstrap_band
+from ._inference.checkpoint import read_checkpoint
+from ._inference.conformal import conformal_band, conformal_radius
+from ._inference.monte_carlo import monte_carlo
+from ._inference.significance import FrechetTest, frechet_test
+from ._math.monotone import project_monotone
+from ._math.tuning import Tuned, tune
+from ._regression.backtest import (
     Backtest,
     Lagged,
     backtest,
@@ -21,19 +25,19 @@ from ._expectile.backtest import (
     persistence_forecaster,
     regression_forecaster,
 )
-from ._expectile.fit import ExpectileFit
-from ._expectile.losses import expectile, expectile_loss, pinball_loss
-from ._expectile.metrics import DerivativeMetric, L2Metric, PCAMetric
-from ._expectile.regression import expectile_regression, quantile_regression
-from ._expectile.trend import SpatialTrend, spatial_trend
-from ._inference.bands import Band, bootstrap_band
-from ._inference.checkpoint import read_checkpoint
-from ._inference.conformal import conformal_band, conformal_radius
-from ._inference.monte_carlo import monte_carlo
-from ._inference.significance import FrechetTest, frechet_test
-from ._numerics.checks import JaxfdaWarning
-from ._numerics.monotone import project_monotone
-from ._numerics.tuning import Tuned, tune
+from ._regression.expectile import expectile
+from ._regression.fit import Fit
+from ._regression.frechet_fit import FrechetFit
+from ._regression.global_frechet import GlobalFrechetFit, global_frechet
+from ._regression.local_frechet import LocalFrechetFit, local_frechet
+from ._regression.losses import expectile_loss, pinball_loss
+from ._regression.metrics import DerivativeMetric, L2Metric, PCAMetric
+from ._regression.tail import expectile_regression, quantile_regression
+from ._regression.tail_fit import ExpectileFit
+from ._regression.trend import SpatialTrend, spatial_trend
+from ._smoothing.bandwidth import loo_error, select_bandwidth
+from ._smoothing.denoise import denoise
+from ._smoothing.smoothing import smooth
 
 __version__ = "0.2.0"
 
@@ -44,6 +48,7 @@ __all__ = [
     "DerivativeMetric",
     "Exceedance",
     "ExpectileFit",
+    "Fit",
     "FrechetFit",
     "FrechetTest",
     "GlobalFrechetFit",
@@ -52,6 +57,7 @@ __all__ = [
     "Lagged",
     "LocalFrechetFit",
     "PCAMetric",
+    "Sample",
     "SpatialTrend",
     "Spells",
     "Tuned",

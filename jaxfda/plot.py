@@ -7,17 +7,17 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from ._curves.curves import Curves, as_curves
-from ._curves.pairing import in_curve_order, matching_order
-from ._curves.tables import declared_order
-from ._exceedance.exceedance import Exceedance, as_exceedance
-from ._exceedance.fit import FrechetFit
-from ._expectile.backtest import Backtest
+from ._checks.arguments import as_array, as_finite, as_numbers, as_positive, one_each
+from ._data.curves import Curves, as_curves
+from ._data.labels import as_keys, factorise
+from ._data.pairing import in_curve_order, matching_order
+from ._data.tables import declared_order
+from ._distributions.exceedance import Exceedance, as_exceedance
 from ._extras import import_extra
 from ._inference.bands import bootstrap_band
-from ._numerics.checks import as_array, as_finite, as_numbers, as_positive, one_each
-from ._numerics.labels import as_keys, factorise
-from ._numerics.tuning import Tuned
+from ._math.tuning import Tuned
+from ._regression.backtest import Backtest
+from ._regression.frechet_fit import FrechetFit
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -286,7 +286,10 @@ def _lines(batch: Curves) -> list[tuple[np.ndarray, np.ndarray]]:
     """Each curve's times and values, with a NaN at every gap."""
     rows = zip(
         *np.broadcast_arrays(
-            batch.times, batch.values, batch.sampling.present, batch.sampling.breaks(True)
+            batch.sampling.times.value,
+            batch.rows().values,
+            batch.sampling.present,
+            batch.sampling.breaks(True),
         ),
         strict=True,
     )

@@ -4,7 +4,6 @@
 """
 
 import functools
-from typing import Any
 
 import equinox as eqx
 import jax
@@ -12,15 +11,10 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from ._curves.curves import Curves
-from ._exceedance.exceedance import Exceedance, tabulate
-from ._exceedance.laws import graded_levels
-from ._exceedance.transform import exceedance
-from ._inference.monte_carlo import as_key
-from ._numerics.arrays import to_jax
-from ._numerics.checks import (
+from ._checks.arguments import (
     as_count,
     as_finite,
+    as_key,
     as_numbers,
     as_positive,
     as_scalar,
@@ -28,10 +22,18 @@ from ._numerics.checks import (
     check_size,
     require,
 )
-from ._numerics.chunks import map_rows
-from ._numerics.labels import Labels
-from ._numerics.linear import contract
-from ._numerics.staging import compiled
+from ._checks.types import Numbers
+from ._data.curves import Curves
+from ._data.labels import Labels
+from ._data.sampling import evenly_spaced
+from ._distributions.exceedance import Exceedance, tabulate
+from ._distributions.laws import graded_levels
+from ._distributions.transform import exceedance
+from ._math.arithmetic import contract
+from ._runtime.arrays import as_working, to_jax
+from ._runtime.chunks import map_rows
+from ._runtime.compiling import compiled
+from ._runtime.sizes import padded_length
 
 __all__ = [
     "SimulatedCurves",
@@ -94,12 +96,12 @@ class SimulatedRegression(eqx.Module):
     design: str = eqx.field(static=True)
     setting: int = eqx.field(static=True)
 
-    def conditional(self, x: Any) -> Exceedance:
+    def conditional(self, x: Numbers) -> Exceedance:
         """The true conditional exceedance at each x: the population mean of the quantile functions.
 
         The mean is taken over 1,024 fixed draws with exact first and second moments.
         """
-        x = to_jax(as_finite(x, "x").reshape(-1))
+        x = as_working(as_finite(x, "x").reshape(-1))
         return Exceedance.from_quantiles(
             map_rows(
                 _mean_quantiles,
@@ -129,15 +131,15 @@ class SimulatedSpatial(eqx.Module):
     mean: Float[Array, " n"]
     deviation: Float[Array, " n"]
 
-    def expectile(self, level: Any) -> Float[Array, "n *m"]:
+    def expectile(self, level: Numbers) -> Float[Array, "n *m"]:
         """The true conditional expectile of each response."""
-        standard = _normal_expectile(to_jax(as_share(level, "level")))
+        standard = to_jax(_normal_expectile(as_working(as_share(level, "level"))))
         return jnp.vectorize(lambda z: self.mean + z * self.deviation, signature="()->(n)")(
             standard
         ).T
 
 
-def curves(key: Array, n: int, points: int, noise: Any, *, setting: int = 1) -> SimulatedCurves:
+def curves(key: Array, n: int, points: int, noise: Numbers, *, setting: int = 1) -> SimulatedCurves:
     """Noisy curves softplus(μ + Σ ξₖ φₖ) on [0, 1].
 
     Setting 1 has eight components and noise variance `noise`² (1.5 + sin 4πt). Setting 2 has three,
@@ -150,6 +152,9 @@ def curves(key: Array, n: int, points: int, noise: Any, *, setting: int = 1) -> 
         noise: The paper's ν₀.
         setting: 1 or 2.
 
+    Returns:
+        The noisy curves, and the latent ones.
+
     Examples:
         >>> fda.simulate.curves(jax.random.key(0), 200, 100, 0.5).observed
         Curves(200 curves of up to 100 readings, times 0 to 1)
@@ -159,7 +164,7 @@ def curves(key: Array, n: int, points: int, noise: Any, *, setting: int = 1) -> 
 
 
 def regression(
-    key: Array, n: int, points: int, noise: Any, *, design: str = "global", setting: int = 1
+    key: Array, n: int, points: int, noise: Numbers, *, design: str = "global", setting: int = 1
 ) -> SimulatedRegression:
     """`curves` whose mean is κ μ(t), with κ depending on a covariate, and noise variance `noise`².
 
@@ -167,6 +172,13 @@ def regression(
     one has X ~ N(3, 0.5²) cut to [1, 5], and κ = 10 + 5X + 2X^1.5 + ε. In setting 2 it has
     κ = 10 + 5X − 3X² + 2X³ + ε, which is our guess: the paper gives the coefficients but no
     formula.
+
+    Args:
+        key: A JAX random key. This, `n`, `points`, `noise` and `setting` are as in `curves`.
+        design: `"global"` or `"local"`.
+
+    Returns:
+        The curves and their covariates, with the true conditional exceedance.
     """
     if design not in ("global", "local"):
         raise ValueError(f"`design` must be 'global' or 'local', not {design!r}.")
@@ -177,10 +189,10 @@ def spatial(
     key: Array,
     n: int,
     points: int,
-    noise: Any = 0.5,
+    noise: Numbers = 0.5,
     *,
-    correlation_length: Any = 0.05,
-    trend: Any = 0.0,
+    correlation_length: Numbers = 0.05,
+    trend: Numbers = 0.0,
 ) -> SimulatedSpatial:
     """Spatially correlated curves and responses, with known conditional expectiles.
 
@@ -195,23 +207,26 @@ def spatial(
         noise: The scale of the response's noise.
         correlation_length: The distance over which the fields vary.
         trend: The size of the trend a(s) = `trend` sin 2πs₁ cos πs₂.
+
+    Returns:
+        The curves, responses and sites, with the true conditional expectiles.
     """
     n, points, noise = _checked(n, points, noise)
-    length = to_jax(
+    length = as_working(
         as_scalar(as_positive(correlation_length, "correlation_length"), "correlation_length")
     )
     values, *rest = _draw_spatial(
         as_key(key),
         noise,
         length,
-        to_jax(as_scalar(as_finite(trend, "trend"), "trend")),
+        as_working(as_scalar(as_finite(trend, "trend"), "trend")),
         n=n,
         points=points,
     )
-    return SimulatedSpatial(_on_unit_grid(values), *rest)
+    return SimulatedSpatial(_on_unit_grid(values), *to_jax(rest))
 
 
-def _checked(n: int, points: int, noise: Any) -> tuple[int, int, Array]:
+def _checked(n: int, points: int, noise: Numbers) -> tuple[int, int, Array]:
     n, points = as_count(n, "n", 1), as_count(points, "points", 2)
     check_size(
         (n, max(points, _FINE_POINTS)),
@@ -224,11 +239,11 @@ def _checked(n: int, points: int, noise: Any) -> tuple[int, int, Array]:
         "noise",
         "non-negative",
     )
-    return n, points, to_jax(noise)
+    return n, points, as_working(noise)
 
 
 def _simulate(
-    key: Array, n: int, points: int, noise: Any, design: str | None, setting: int
+    key: Array, n: int, points: int, noise: Numbers, design: str | None, setting: int
 ) -> tuple[Curves, Curves, Array]:
     n, points, noise = _checked(n, points, noise)
     observed, truth, x = _draw(
@@ -239,18 +254,15 @@ def _simulate(
         design=design,
         setting=as_count(setting, "setting", 1, 2),
     )
-    return _on_unit_grid(observed), _on_unit_grid(truth), x
+    return _on_unit_grid(observed), _on_unit_grid(truth), to_jax(x)
 
 
 def _on_unit_grid(values: Array) -> Curves:
     """Simulated values are complete, which `from_grid` could not know while tracing."""
     count, points = values.shape
-    return Curves(
-        values,
-        Curves.from_grid(np.zeros(points), np.linspace(0, 1, points)).sampling,
-        Labels.of(None, count),
-        True,
-    )
+    sampling = evenly_spaced(np.linspace(0, 1, points)[None], None, padded_length(values, 1))
+    assert sampling is not None
+    return Curves(to_jax(values), sampling, Labels.of(None, count), True)
 
 
 def _normal(key: Array, shape: tuple[int, ...]) -> Array:

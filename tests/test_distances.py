@@ -10,7 +10,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import jaxfda as fda
 from jaxfda import Curves, Exceedance
-from jaxfda._exceedance.laws import Piecewise
+from jaxfda._distributions.laws import Piecewise
 
 seeds = st.integers(0, 2**32)
 

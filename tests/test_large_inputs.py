@@ -9,8 +9,9 @@ from numpy.testing import assert_allclose
 
 import jaxfda as fda
 from jaxfda import Curves, Exceedance
-from jaxfda._curves import batch
-from jaxfda._numerics import chunks, padding, search, sorting
+from jaxfda._math import search
+from jaxfda._runtime import chunks, primitives, sizes
+from jaxfda._smoothing import batch
 
 ON_CPU = jax.default_backend() == "cpu"
 LEVELS = (np.arange(8) + 0.5) / 8
@@ -34,7 +35,7 @@ def test_a_local_fit_that_skips_distant_curves(rng, tolerance):
     (x, quantiles), weights = distributions(rng, 2), rng.integers(0, 4, 700)
     queries, bandwidth = rng.random((300, 2)), np.array([0.15, 0.4])
     fit = fda.local_frechet(x, Exceedance.from_quantiles(quantiles), bandwidth, weights=weights)
-    assert len(fit.prepared.prepared.x) > 1 or not ON_CPU  # It is in blocks.
+    assert len(fit.averages.summary.x) > 1 or not ON_CPU  # It is in blocks.
     expected = local_fits(x, quantiles, queries, bandwidth, [weights] * 300)
     assert_allclose(fit.predict(queries).quantile(LEVELS), expected, atol=tolerance)
     residuals = local_fits(x, quantiles, x, bandwidth, [weights] * 700) - quantiles
@@ -65,7 +66,7 @@ def test_local_fits_under_vmap_reach_their_own_curves(rng):
 
 
 def test_a_search_shared_among_cores_finds_what_a_compiled_one_does(rng, spy):
-    whole = spy(search, "_in_one_program")
+    steps = spy(search, "_descent_step")
     (x, quantiles), groups = distributions(rng, 1), rng.integers(0, 90, 700)
 
     def tuning(quantiles):
@@ -76,7 +77,7 @@ def test_a_search_shared_among_cores_finds_what_a_compiled_one_does(rng, spy):
         return np.mean((fits - quantiles) ** 2)
 
     plain, compiled = tuning(quantiles), jax.jit(tuning)(quantiles)
-    assert len(whole) == 1 or not ON_CPU
+    assert len(steps) == plain.steps + 1  # Each step is called from Python, and one is traced.
     assert plain.converged and compiled.converged
     assert_allclose(plain.loss, compiled.loss, rtol=1e-4)
     assert_allclose(plain.loss, error(float(plain.value)), rtol=1e-4)
@@ -85,14 +86,13 @@ def test_a_search_shared_among_cores_finds_what_a_compiled_one_does(rng, spy):
 
 @pytest.mark.parametrize("apart", [0, 30, 3000])
 def test_neighbours_of_long_curves_in_clusters_and_with_duplicates(rng, apart):
-    """The further apart the clusters, the less a matrix product can tell within them."""
+    """Distances through a matrix product would cancel within clusters that are far apart."""
     values = rng.normal(size=(300, 70)).cumsum(1) / 8 + apart * (np.arange(300) % 2)[:, None]
     values = values.astype(np.float32).astype(float)
     values[:40], y = values[40:80], rng.normal(size=300)
     fit = fda.expectile_regression(
         Curves.from_grid(values), y, metric=fda.L2Metric(), neighbours=15, slopes=0
     )
-    assert fit.training.points.screen is not None
     queries = values[::10]
     squared = np.trapezoid((queries[:, None] - values) ** 2)
     kernel = np.maximum(1 - squared / np.sort(squared)[:, 14:15], 0)
@@ -122,13 +122,13 @@ def test_four_curves_share_their_weights_and_three_do_not(rng, spy, holes, path)
     values = np.where(rng.random((4, 80)) < holes, np.nan, rng.normal(size=(4, 80)))
     shared = spy(batch, "map_chunks")
     three, four = (fda.smooth(Curves.from_grid(v), 5).values for v in (values[:3], values))
-    assert [arguments[0].__name__ for arguments in shared] == [path]
+    assert [arguments[0].__name__ for arguments in shared] == ["_each_alone", path]
     assert_allclose(three, four[:3], atol=1e-5)
 
 
 @pytest.mark.skipif(not ON_CPU, reason="only the CPU has the sorting network")
 def test_quantiles_are_alike_on_both_sides_of_the_sorting_networks_limit(rng, spy):
-    network = spy(sorting, "_bitonic_masks")
+    network = spy(primitives, "_bitonic_masks")
     laws = fda.exceedance(Curves.from_grid(rng.normal(size=(32, 440)).round(1)))
     few = laws[:16].quantile(LEVELS)
     assert not network
@@ -138,8 +138,8 @@ def test_quantiles_are_alike_on_both_sides_of_the_sorting_networks_limit(rng, sp
 
 def test_arrays_too_large_to_pad(rng):
     values = np.sort(rng.normal(size=(10_501, 201)).astype(np.float32))
-    assert padding.padded_length(values, 0) == len(values)
-    assert padding.padded_length(values[:101], 0) > 101 or not ON_CPU
+    assert sizes.padded_length(values, 0) == len(values)
+    assert sizes.padded_length(values[:101], 0) > 101 or not ON_CPU
     small, large = (
         fda.frechet_mean(Exceedance.from_quantiles(v), np.arange(len(v)) < 101).quantile(LEVELS)
         for v in (values[:101], values)

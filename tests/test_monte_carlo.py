@@ -13,7 +13,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import jaxfda as fda
-from jaxfda._inference.program import Program
+from jaxfda._runtime.batches import Batches
 
 KEY = jax.random.key(7)
 
@@ -195,7 +195,7 @@ def test_batched_lapack_calls_never_run_side_by_side():
     """jaxlib can deadlock if they do, so the library makes none, and users' are serialised."""
 
     def workers(fn):
-        return Program.of(lambda key, _: fn(key), KEY).compile(KEY, 4)[1]
+        return Batches(lambda i: fn(jax.random.fold_in(KEY, i)), 4).workers
 
     def fits(key):
         data = fda.simulate.regression(key, 20, 10, 1.0)

@@ -8,20 +8,21 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 from numpy.testing import assert_array_equal
 
-from jaxfda._numerics import ordering, sorting
+from jaxfda._math import ordering, selection
+from jaxfda._runtime import primitives
 
 
 @pytest.mark.parametrize("length", [2, 37, 128])
 def test_sorting_under_any_nesting_of_vmap(rng, tolerance, length):
     values = rng.choice([*rng.normal(size=60), 0, np.inf, -np.inf], (5, 8, length))
     values = jax.numpy.asarray(values)
-    nested = jax.vmap(jax.vmap(sorting.sort), 1, 1)
+    nested = jax.vmap(jax.vmap(primitives.sort), 1, 1)
     assert_array_equal(jax.jit(nested)(values), np.sort(values))
 
 
 @jax.jit
 def lookups(mask):
-    return ordering.positions(mask), ordering.latest(mask), ordering.pick(mask, 20)
+    return ordering.positions(mask), ordering.latest(mask), selection.pick(mask, 20)
 
 
 @given(st.sampled_from([1, 53, 600]).flatmap(lambda length: arrays(bool, length)))

@@ -1,32 +1,28 @@
 """Confidence bands for any statistic of a fit."""
 
+import math
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import equinox as eqx
 import jax
 import jax.flatten_util
 import jax.numpy as jnp
-import numpy as np
-from jaxtyping import Array, Float, Int, PyTree
+from jaxtyping import Array, Float, Int, PRNGKeyArray, PyTree
 
-from .._exceedance import sample as frechet
-from .._exceedance.fit import FrechetFit
-from .._exceedance.global_fit import GlobalFrechetFit
-from .._expectile import validation as tail
-from .._expectile.fit import ExpectileFit
-from .._numerics.arrays import adopt, epsilon, is_concrete, to_jax
-from .._numerics.checks import as_count, as_scalar, as_share, warn
-from .._numerics.linear import ratio, root
-from .._numerics.ordering import own_order
-from .._numerics.padding import trim
-from .._numerics.staging import compiled
-from .monte_carlo import as_key, replicate
+from .._checks.arguments import as_count, as_key, as_numbers, as_scalar, as_share
+from .._checks.messages import warn
+from .._checks.types import Numbers
+from .._data.sample import Resampling
+from .._math.arithmetic import ratio, root
+from .._regression.fit import Fit
+from .._runtime.arrays import AnyArray, as_working, epsilon, known, to_jax
+from .._runtime.batches import Batches
+from .._runtime.compiling import compiled
+from .monte_carlo import replicate
 
-Fit = TypeVar("Fit", FrechetFit, ExpectileFit)
+AnyFit = TypeVar("AnyFit", bound=Fit)
 
-_MOST_JACKKNIFE_BLOCKS = 256
-_LEFT_OUT = 1e-3  # Not zero, or leaving out a category's only group would make the fit singular.
 _FEW_GROUPS = 30
 _FEW_DEGREES = 10
 _HIGH_LEVERAGE = 0.45
@@ -51,11 +47,11 @@ class Band(eqx.Module):
 
 
 def bootstrap_band(
-    fit: Fit,
-    statistic: Callable[[Fit], PyTree],
-    key: Array,
+    fit: AnyFit,
+    statistic: Callable[[AnyFit], PyTree],
+    key: PRNGKeyArray,
     *,
-    confidence: Any = 0.95,
+    confidence: Numbers = 0.95,
     replicates: int = 999,
     simultaneous: bool = True,
 ) -> Band:
@@ -71,12 +67,15 @@ def bootstrap_band(
     to a quarter.
 
     Args:
-        fit: A global Fréchet, local Fréchet or expectile fit.
+        fit: A Fréchet, expectile or quantile fit, or your own subclass of `Fit`.
         statistic: A JAX function from a fit to an array, or any pytree of them.
         key: A JAX random key.
         confidence: The chance of covering.
         replicates: How many refits to draw.
         simultaneous: Cover all of the statistic's entries at once, rather than each by itself.
+
+    Returns:
+        The estimate ± a critical value × its standard error.
 
     Examples:
         >>> data = fda.datasets.fort_collins()
@@ -87,77 +86,50 @@ def bootstrap_band(
         >>> [round(float(days)) for days in (band.lower, band.estimate, band.upper)]
         [18, 25, 33]
     """
-    if not isinstance(fit, FrechetFit | ExpectileFit):
-        raise TypeError(f"`fit` must be a Fréchet or an expectile fit, not {type(fit).__name__}.")
-    confidence = as_scalar(as_share(confidence, "confidence"), "confidence")
-    least = (
-        int(np.ceil(float(confidence) / (1 - float(confidence)) - 1e-4))
-        if is_concrete(confidence)
-        else 1
+    if not isinstance(fit, Fit):
+        raise TypeError(
+            f"`fit` must be a Fréchet or an expectile fit, or another `Fit`, not {type(fit).__name__}."
+        )
+    chance, key = as_scalar(as_share(confidence, "confidence"), "confidence"), as_key(key)
+    replicates = as_count(replicates, "replicates", max(draws_needed(chance), 2))
+    resampling = to_jax(fit.sample.resampling(fit.size))
+    estimate = jax.tree.map(
+        lambda leaf: to_jax(as_working(as_numbers(leaf, "statistic"))), statistic(fit)
     )
-    replicates = as_count(replicates, "replicates", max(least, 2))
-    weights = fit.weights
-    groups = adopt(trim(drawing_order(fit), len(weights)))
-    blocks = min(len(weights), _MOST_JACKKNIFE_BLOCKS)
-    key = as_key(key)
-    estimate = jax.tree.map(lambda leaf: to_jax(leaf * 1.0), statistic(fit))
 
-    def refit(_: Array, index: Array) -> PyTree:
+    def refitted(index: Array) -> PyTree:
         # The first replicates are the jackknife's, so that one compilation serves both.
-        turn = index.astype(jnp.int32) - blocks
-        drawn = jax.random.exponential(jax.random.fold_in(key, turn), weights.shape)[groups]
-        left_out = jnp.where(groups % blocks == turn + blocks, _LEFT_OUT, 1)
-        return statistic(fit.reweighted(weights * jnp.where(turn < 0, left_out, drawn)))
+        block = index.astype(jnp.int32)
+        drawn = resampling.bootstrap(jax.random.fold_in(key, block - resampling.blocks))
+        weights = jnp.where(block < resampling.blocks, resampling.jackknife(block), drawn)
+        return statistic(fit.refit(fit.sample.with_weights(weights)))
 
-    draws = replicate(refit, key, blocks + replicates)
-    # A quantile fit moves in jumps, which the jackknife cannot measure.
-    smooth = not (isinstance(fit, ExpectileFit) and fit.recipe.power == 1)
-    band, degrees = _summarise(
-        estimate,
-        draws,
-        weights,
-        groups,
-        to_jax(confidence),
-        blocks=blocks,
-        simultaneous=simultaneous,
-        smooth=smooth,
-    )
-    if is_concrete(band):
-        _warn_of_doubts(fit, int(band.failed), replicates, float(degrees))
-    return band
+    draws = replicate(Batches(refitted, resampling.blocks + replicates))
+    options = {"simultaneous": simultaneous, "smooth": fit.is_smooth}
+    band, degrees = _summarise(estimate, draws, resampling, as_working(chance), **options)
+    if (found := known((band.failed, degrees))) is not None:
+        _warn_of_doubts(fit, int(found[0]), replicates, float(found[1]))
+    return to_jax(band)
 
 
-def drawing_order(fit: FrechetFit | ExpectileFit) -> Int[Array, " n"]:
-    """Each row's group, numbered by the data that it holds, padding included.
-
-    Random draws go by these numbers, so that the order of the rows cannot change a band or a test.
-    """
-    if isinstance(fit, FrechetFit):
-        return _number_groups(fit.sample, keys=frechet.sort_keys)
-    return _number_groups(fit.training, keys=tail.sort_keys)
-
-
-@compiled
-def _number_groups(rows: Any, *, keys: Callable[[Any], list[Array]]) -> Array:
-    groups = rows.groups[own_order(keys(rows), rows.weights > 0)]
-    places = jnp.arange(len(groups), dtype=jnp.int32)
-    first = jax.ops.segment_min(places, groups, len(groups))
-    return (jnp.cumsum(first[groups] == places) - 1).astype(jnp.int32)[first[rows.groups]]
+def draws_needed(confidence: AnyArray) -> int:
+    """The fewest draws whose largest a new one stays under with this chance, if that is known."""
+    chance = known(confidence)
+    return 1 if chance is None else math.ceil(float(chance) / (1 - float(chance)) - 1e-4)
 
 
 @compiled
 def _summarise(
     estimate: PyTree,
     draws: PyTree,
-    weights: Array,
-    groups: Array,
+    resampling: Resampling,
     confidence: Array,
     *,
-    blocks: int,
     simultaneous: bool,
     smooth: bool,
 ) -> tuple[Band, Array]:
     """The band, and the median degrees of freedom of its entries."""
+    blocks = resampling.blocks
     centre, unflatten = jax.flatten_util.ravel_pytree(estimate)
     deviations = jax.vmap(lambda draw: jax.flatten_util.ravel_pytree(draw)[0])(draws) - centre[None]
     deviations = jnp.where(jnp.isfinite(centre)[None], deviations, 0)
@@ -179,7 +151,7 @@ def _summarise(
     else:
         critical = jnp.sort(sizes, 0)[rank - 1]
 
-    real = (jax.ops.segment_sum(weights, groups % blocks, blocks) > 0)[:, None]
+    real = resampling.filled_blocks()[:, None]
     count = real.sum()
     squares = (
         jnp.where(real, influence - jnp.sum(influence * real, 0, keepdims=True) / count, 0) ** 2
@@ -226,19 +198,16 @@ def _student(z: Array, degrees: Array) -> Float[Array, "..."]:
     return z + sum(term / degrees ** (power + 1) for power, term in enumerate(terms))
 
 
-def doubt_of_few_groups(fit: FrechetFit | ExpectileFit) -> str | None:
+def doubt_of_few_groups(fit: Fit) -> str | None:
     """Why large-sample inference on this fit is unsafe, if it is."""
-    count = len(np.unique(np.asarray(fit.groups)[np.asarray(fit.weights) > 0]))
-    if count < _FEW_GROUPS:
+    if (count := fit.sample.count_groups()) < _FEW_GROUPS:
         return f"there are too few independent curves or groups ({count}, under {_FEW_GROUPS})"
-    if isinstance(fit, GlobalFrechetFit) and np.asarray(fit.leverage()).max() > _HIGH_LEVERAGE:
+    if (leverage := known(fit.leverage())) is not None and leverage.max() > _HIGH_LEVERAGE:
         return "too few groups decide part of the fit, as in a rare category or at an outlying x"
     return None
 
 
-def _warn_of_doubts(
-    fit: FrechetFit | ExpectileFit, failed: int, replicates: int, degrees: float
-) -> None:
+def _warn_of_doubts(fit: Fit, failed: int, replicates: int, degrees: float) -> None:
     if failed:
         warn(
             f"{failed} of {replicates} replicates gave NaN. They count as outside the band, which "

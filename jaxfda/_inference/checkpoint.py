@@ -19,7 +19,7 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from .._numerics.arrays import devices, is_float
+from .._runtime.arrays import devices, is_float
 
 _FORMAT = "jaxfda-monte-carlo"
 _VERSION = 1

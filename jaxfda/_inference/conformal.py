@@ -1,33 +1,39 @@
 """Prediction sets for a new curve's exceedance, with coverage in finite samples."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from .._curves.pairing import groups_of
-from .._exceedance.covariates import paired
-from .._exceedance.exceedance import Exceedance, as_exceedance, as_thresholds, laws_of
-from .._exceedance.fit import FrechetFit
-from .._exceedance.laws import Cells, Law
-from .._exceedance.questions import stand_ins
-from .._exceedance.wasserstein import warn_of_missing, wasserstein
-from .._numerics.arrays import is_concrete, to_jax
-from .._numerics.checks import as_numbers, as_scalar, as_share, check_size, require, warn
-from .._numerics.chunks import BLOCK, in_blocks, map_rows
-from .._numerics.labels import group_codes
-from .._numerics.linear import ratio
-from .._numerics.ordering import running_sum
-from .._numerics.padding import pad, padded_length
-from .._numerics.staging import compiled
+from .._checks.arguments import as_numbers, as_scalar, as_share, as_thresholds, check_size, require
+from .._checks.messages import warn
+from .._checks.types import Frame, Ids, Numbers
+from .._data.covariates import paired
+from .._data.labels import group_codes
+from .._data.pairing import groups_of
+from .._data.sample import Sample
+from .._distributions.exceedance import Exceedance, as_exceedance
+from .._distributions.laws import Cells, Distribution
+from .._distributions.wasserstein import warn_of_missing, wasserstein
+from .._math.arithmetic import ratio
+from .._regression.frechet_fit import FrechetFit
+from .._runtime.arrays import as_working, surely, to_jax
+from .._runtime.chunks import BLOCK, in_blocks, map_rows
+from .._runtime.compiling import compiled
+from .._runtime.primitives import running_sum
+from .._runtime.sizes import pad, padded_length
+from .bands import draws_needed
 
 _EDGES = np.arange(1, 1000) / 1000
 
 
 def conformal_radius(
-    fit: FrechetFit, x: Any, exceedances: Exceedance, *, confidence: Any = 0.9, groups: Any = None
+    fit: FrechetFit,
+    x: Numbers | Frame,
+    exceedances: Exceedance,
+    *,
+    confidence: Numbers = 0.9,
+    groups: Ids | str | None = None,
 ) -> Float[Array, ""]:
     """The Wasserstein radius about `fit.predict` that holds a new curve with the given chance.
 
@@ -43,6 +49,9 @@ def conformal_radius(
         groups: Their groups, each of which then counts as one draw. By default their ids imply
             them, or else they are taken to come in groups as large, on average, as the fit's.
 
+    Returns:
+        The ⌈confidence × (n + 1)⌉-th least of the n held-out distances.
+
     Examples:
         >>> data = fda.datasets.fort_collins()
         >>> summers = fda.exceedance(data.average)
@@ -53,7 +62,7 @@ def conformal_radius(
     if not isinstance(fit, FrechetFit):
         raise TypeError(f"`fit` must be a Fréchet fit, not {type(fit).__name__}.")
     batch = as_exceedance(exceedances, "exceedances")
-    confidence = to_jax(as_scalar(as_share(confidence, "confidence"), "confidence"))
+    chance = as_working(as_scalar(as_share(confidence, "confidence"), "confidence"))
     predicted = fit.predict(paired(x, batch.labels))
     if len(predicted) != len(batch):
         raise ValueError(
@@ -69,23 +78,30 @@ def conformal_radius(
         pad(batch.observed.duration, size, np.nan),
         None if codes is None else pad(codes, size, 0),
     )
-    radius = _radius(*rows, fit.sample.weights, fit.sample.groups, confidence)
-    if is_concrete(radius) and np.isinf(np.asarray(radius)):
-        needed = np.ceil(float(confidence) / (1 - float(confidence)) - 1e-4)
+    radius = _radius(*rows, fit.sample, chance)
+    if surely(radius == np.inf):
         warn(
-            f"The radius is infinite: this `confidence` needs at least {needed:.0f} held-out "
+            f"The radius is infinite: this `confidence` needs at least {draws_needed(chance)} held-out "
             "curves or groups that the fit can predict."
         )
-    return radius
+    return to_jax(radius)
 
 
 def conformal_band(
-    prediction: Exceedance, radius: Any, u: Any
+    prediction: Exceedance, radius: Numbers, u: Numbers
 ) -> tuple[Float[Array, "n *m"], Float[Array, "n *m"]]:
     """The least and greatest `survival(u)` of any distribution within `radius` of each prediction.
 
     With the radius from `conformal_radius`, a new curve's whole exceedance function lies between
     them at least as often as its `confidence` says. Multiply by a duration for times.
+
+    Args:
+        prediction: From a fit's `predict`.
+        radius: A Wasserstein distance.
+        u: One threshold or several.
+
+    Returns:
+        The lower and the upper edge, each shaped like `prediction.survival(u)`.
 
     Examples:
         >>> uniform = fda.exceedance(fda.Curves.from_grid([0.0, 1.0]))
@@ -103,21 +119,21 @@ def conformal_band(
         (len(batch), *thresholds.shape), "The band", "Ask about fewer curves or thresholds at once."
     )
     cost = (batch.law.width + len(_EDGES)) * min(thresholds.size, BLOCK)
-    return map_rows(_extremes, laws_of(batch), to_jax(radius), to_jax(thresholds), cost=cost)
+    repeats = -(-thresholds.size // BLOCK)
+    return to_jax(
+        map_rows(
+            _extremes, batch.rows(), as_working(radius), thresholds, cost=cost, repeats=repeats
+        )
+    )
 
 
 @compiled
 def _radius(
-    distances: Array,
-    duration: Array,
-    groups: Array | None,
-    fit_weights: Array,
-    fit_groups: Array,
-    confidence: Array,
+    distances: Array, duration: Array, groups: Array | None, training: Sample, confidence: Array
 ) -> Array:
     present = jnp.where(jnp.isnan(duration), 0.0, 1.0)
     if groups is None:
-        sizes = jax.ops.segment_sum((fit_weights > 0) * 1.0, fit_groups, len(fit_groups))
+        sizes = training.group_sums((training.weights > 0) * 1.0)
         shares = present * jnp.sum(sizes > 0) / sizes.sum()
     else:
         shares = ratio(present, jax.ops.segment_sum(present, groups, len(groups))[groups])
@@ -130,12 +146,12 @@ def _radius(
     return jnp.where(enough.any(), distances[order[jnp.argmax(enough)]], jnp.inf) + 0 * confidence
 
 
-def _extremes(row: tuple[Law, Array], radius: Array, thresholds: Array) -> tuple[Array, Array]:
+def _extremes(curve: Distribution, radius: Array, thresholds: Array) -> tuple[Array, Array]:
     """The cheapest way to change S(u) is to move the quantiles nearest u just across it.
 
     The cell in which the radius runs out counts as moved, so the band errs on the wide side.
     """
-    law = stand_ins(row[0])
+    law = curve.finite().law
     cells = Cells.between(law.breaks(), jnp.asarray(_EDGES))
     quantiles = cells.quantiles(law)
 
@@ -150,7 +166,8 @@ def _extremes(row: tuple[Law, Array], radius: Array, thresholds: Array) -> tuple
             1 - jnp.where(stays_below, cells.edges[:-1], 0).max(),
         )
         return jax.tree.map(
-            lambda x: jnp.where(jnp.isnan(row[1] + radius) | jnp.isnan(u), jnp.nan, x), edges
+            lambda x: jnp.where(jnp.isnan(curve.duration + radius) | jnp.isnan(u), jnp.nan, x),
+            edges,
         )
 
     return jax.tree.map(

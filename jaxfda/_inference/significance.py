@@ -1,22 +1,26 @@
 """Tests of a global Fréchet regression's predictors."""
 
-from typing import Any
+from collections.abc import Sequence
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float
+import numpy as np
+from jaxtyping import Array, Float, PRNGKeyArray
 
-from .._exceedance.global_fit import GlobalFrechetFit, orthogonalise
-from .._exceedance.laws import level_weights
-from .._exceedance.sample import Sample
-from .._numerics.arrays import epsilon, is_concrete
-from .._numerics.checks import as_count, warn
-from .._numerics.linear import contract, ratio, root, weighted_mean
-from .._numerics.ordering import at
-from .._numerics.staging import compiled
-from .bands import doubt_of_few_groups, drawing_order
-from .monte_carlo import as_key, replicate
+from .._checks.arguments import as_count, as_key
+from .._checks.messages import warn
+from .._data.sample import Sample
+from .._distributions.laws import level_weights
+from .._math.arithmetic import contract, ratio, root, weighted_mean
+from .._regression.frechet_data import FrechetData
+from .._regression.global_frechet import GlobalFrechetFit, centred_basis
+from .._runtime.arrays import epsilon, known, to_jax
+from .._runtime.batches import Batches
+from .._runtime.compiling import compiled
+from .._runtime.sizes import pad
+from .bands import doubt_of_few_groups
+from .monte_carlo import replicate
 
 
 class FrechetTest(eqx.Module):
@@ -32,7 +36,11 @@ class FrechetTest(eqx.Module):
 
 
 def frechet_test(
-    fit: GlobalFrechetFit, key: Array, *, columns: Any = None, replicates: int = 1999
+    fit: GlobalFrechetFit,
+    key: PRNGKeyArray,
+    *,
+    columns: str | int | Sequence[str | int] | None = None,
+    replicates: int = 1999,
 ) -> FrechetTest:
     """Test whether predictors have any effect on the exceedance.
 
@@ -49,6 +57,9 @@ def frechet_test(
             formula's terms, or positions in an array. By default, all of them.
         replicates: How many sign flips to draw.
 
+    Returns:
+        The statistic and its p-value.
+
     Examples:
         >>> data = fda.datasets.fort_collins()
         >>> fit = fda.global_frechet(data.year, fda.exceedance(data.average))
@@ -57,52 +68,56 @@ def frechet_test(
     """
     if not isinstance(fit, GlobalFrechetFit):
         raise TypeError(f"`fit` must come from `global_frechet`, not be {type(fit).__name__}.")
-    tested = range(fit.sample.x.shape[1]) if columns is None else fit.design.positions(columns)
+    tested = range(fit.data.x.shape[1]) if columns is None else fit.covariates.positions(columns)
     if not tested:
         raise ValueError(
             "`columns` is empty. Name at least one predictor, or leave it out to test all."
         )
-    statistic, (directions, residuals), negligible = _scores(fit.sample, tested=tuple(tested))
-    groups = drawing_order(fit)
+    key, replicates = as_key(key), as_count(replicates, "replicates", 1)
+    statistic, factors, negligible = _scores(
+        fit.sample, fit.data, fit.space.levels, tested=tuple(tested)
+    )
+    (directions, residuals), resampling = to_jax((factors, fit.sample.resampling(fit.size)))
 
-    def flipped(key: Array, _: Array) -> Array:
-        signs = jax.random.rademacher(key, (len(fit.exceedances),), float)
-        return jnp.sum(contract("pn,nm->pm", directions * at(signs, groups)[None], residuals) ** 2)
+    def flipped(index: Array) -> Array:
+        signs = pad(resampling.signs(jax.random.fold_in(key, index)), len(residuals), 0)
+        return jnp.sum(contract("pn,nm->pm", directions * signs[None], residuals) ** 2)
 
-    null = replicate(flipped, as_key(key), as_count(replicates, "replicates", 1))
-    if is_concrete(fit) and (doubt := doubt_of_few_groups(fit)):
+    null = replicate(Batches(flipped, replicates))
+    if known(statistic) is not None and (doubt := doubt_of_few_groups(fit)):
         warn(f"The p-value is only approximate: {doubt}.")
-    return FrechetTest(statistic, _p_value(statistic, null, negligible))
+    return to_jax(FrechetTest(statistic, _p_value(statistic, null, negligible)))
 
 
 @compiled
 def _scores(
-    sample: Sample, *, tested: tuple[int, ...]
+    sample: Sample, data: FrechetData, levels: Array, *, tested: tuple[int, ...]
 ) -> tuple[Array, tuple[Float[Array, "p n"], Float[Array, "n m"]], Array]:
-    """The statistic; two factors of the matrix whose squared entries it sums, adjusted for
-    resampling; and its rounding error.
+    """The statistic, two factors of the matrix whose squares it sums, and its rounding error.
+
+    The factors are adjusted for resampling.
     """
     weights = sample.weights / sample.weights.sum() * jnp.sum(sample.weights > 0)
-    kept = [k for k in range(sample.x.shape[1]) if k not in tested]
-    x = sample.x[:, jnp.array([*kept, *tested])]
-    basis, _, independent = orthogonalise(x - weighted_mean(x, weights)[None], weights)
-    reduced, extra = basis[:, : len(kept)], basis[:, len(kept) :]
-    scale = root(weights)[:, None] * jnp.sqrt(level_weights(sample.space.levels))[None]
-    centred = (sample.quantiles - weighted_mean(sample.quantiles, weights)[None]) * scale
-    residuals = centred - contract("np,pm->nm", reduced, contract("np,nm->pm", reduced, centred))
-
-    def by_group(terms: Array) -> Array:
-        return jax.ops.segment_sum(terms, sample.groups, len(x))
+    others = [k for k in range(data.x.shape[1]) if k not in tested]
+    _, basis = centred_basis(data.x[:, np.array([*others, *tested])], weights)
+    reduced, extra = jnp.split(basis.columns * root(weights)[None], [len(others)])
+    scale = root(weights)[:, None] * jnp.sqrt(level_weights(levels))[None]
+    centred = (data.quantiles - weighted_mean(data.quantiles, weights)[None]) * scale
+    residuals = centred - contract("pn,pm->nm", reduced, contract("pn,nm->pm", reduced, centred))
+    statistic = jnp.sum(contract("pn,nm->pm", extra, residuals) ** 2)
 
     # Fitting the null model shrinks a group's residuals by its leverage, averaged over the tested
     # directions.
-    null = jnp.column_stack([root(weights / weights.sum()), reduced])
-    overlap = jax.lax.map(lambda column: jnp.sum(by_group(column[:, None] * null) ** 2, 1), extra.T)
-    leverage = ratio(overlap.sum(0), by_group(jnp.sum(extra**2, 1)))
-    statistic = jnp.sum(contract("np,nm->pm", extra, residuals) ** 2)
-    negligible = (10 * epsilon()) ** 2 * jnp.sum((sample.quantiles * scale) ** 2)
-    directions = extra.T / jnp.sqrt(1 - jnp.minimum(leverage, 0.9))[None, sample.groups]
-    return jnp.where(independent.all(), statistic, jnp.nan), (directions, residuals), negligible
+    null = jnp.vstack([root(weights / weights.sum()), reduced]).T
+    overlap = jax.lax.map(lambda x: jnp.sum(sample.group_sums(x[:, None] * null) ** 2, 1), extra)
+    leverage = ratio(overlap.sum(0), sample.group_sums(jnp.sum(extra**2, 0)))
+    directions = extra / jnp.sqrt(1 - jnp.minimum(leverage, 0.9))[None, sample.groups]
+    negligible = (10 * epsilon()) ** 2 * jnp.sum((data.quantiles * scale) ** 2)
+    return (
+        jnp.where(basis.independent.all(), statistic, jnp.nan),
+        (directions, residuals),
+        negligible,
+    )
 
 
 @compiled

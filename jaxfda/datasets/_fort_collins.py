@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .._curves.curves import Curves
+from .._data.curves import Curves
 
 
 class FortCollins(NamedTuple):

@@ -8,9 +8,9 @@ import dataclasses
 import warnings
 from typing import Any, NamedTuple
 
-from .._curves.curves import Curves
+from .._checks.messages import JaxfdaWarning
+from .._data.curves import Curves
 from .._extras import import_extra
-from .._numerics.checks import JaxfdaWarning
 from ._download import Folder, fetch
 
 
@@ -88,7 +88,9 @@ def glucose(folder: Folder = None) -> Glucose:
         )
     # Lines bridge what is usual for glucose, but steps must still count readings.
     sampling = counted.sampling.smoothed()._replace(
-        starts=bridged.sampling.starts, lead=bridged.sampling.lead, margins=bridged.sampling.margins
+        starts=bridged.sampling.starts,
+        lead=bridged.sampling.elapsed,
+        margins=bridged.sampling.margins,
     )
     readings = dataclasses.replace(counted, sampling=sampling)
     return Glucose(readings, _subjects(table, "diagnosis"))

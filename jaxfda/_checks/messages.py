@@ -1,0 +1,63 @@
+"""Say which items are at fault. Nothing can be said of traced ones, which become NaN instead."""
+
+import datetime
+import inspect
+import warnings
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Bool
+
+from .._runtime.arrays import AnyArray, eagerly, is_concrete, on_host
+
+_PACKAGE = str(Path(__file__).parent.parent)
+
+
+class JaxfdaWarning(UserWarning):
+    """A result is usable, but part of it is NaN or needs a second look."""
+
+
+def warn(message: str) -> None:
+    """Warn at the user's own line, however deep in the library the cause was found."""
+    frame, level = inspect.currentframe(), 1
+    while frame is not None and frame.f_code.co_filename.startswith(_PACKAGE):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, JaxfdaWarning, stacklevel=level)
+
+
+def listing(items: Iterable[Any], noun: str = "") -> str:
+    """Name the first few items: `curves 'a', 'b' and 3 more`."""
+    items = list(items)
+    plain = (str(x) if isinstance(x, np.datetime64 | datetime.date) else x for x in items[:5])
+    shown = ", ".join(repr(x.item() if isinstance(x, np.generic) else x) for x in plain)
+    more = f" and {len(items) - 5} more" if len(items) > 5 else ""
+    return f"{noun}{'s' if noun and len(items) > 1 else ''} {shown}{more}".strip()
+
+
+def flagged(mask: AnyArray) -> np.ndarray:
+    """The positions to name in a message: none while tracing, when they cannot be known."""
+    return np.flatnonzero(np.asarray(mask)) if is_concrete(mask) else np.empty(0, int)
+
+
+def has_nan(array: AnyArray) -> Bool[AnyArray, " n"]:
+    """Whether each row holds a NaN."""
+    with eagerly(array):
+        return (on_host(array) != on_host(array)).reshape(len(array), -1).any(1)
+
+
+def missing(array: AnyArray) -> np.ndarray:
+    """The rows that are known to hold a NaN."""
+    suspect = is_concrete(array) and np.isnan(np.asarray(array)).any()
+    return flagged(has_nan(array)) if suspect else np.empty(0, int)
+
+
+def refuse(rows: AnyArray, wrong: AnyArray, explain: Callable[[np.ndarray], str]) -> AnyArray:
+    """The rows, if none is wrong. `explain` is given the positions of those that are."""
+    if not is_concrete(wrong):
+        return jnp.where(wrong.reshape(-1, *[1] * (rows.ndim - 1)), jnp.nan, rows)
+    if len(culprits := flagged(np.broadcast_to(wrong, len(rows)))):
+        raise ValueError(explain(culprits))
+    return rows

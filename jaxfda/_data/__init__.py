@@ -1,0 +1,1 @@
+"""Curves, tables, covariates, and the weights and dependence of a sample."""

@@ -1,1 +1,0 @@
-"""Time above thresholds as a distribution, and regression in Wasserstein space."""

@@ -1,1 +1,0 @@
-"""Expectile and quantile regression of a number on a curve."""

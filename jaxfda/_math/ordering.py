@@ -1,0 +1,46 @@
+"""Search ordered arrays, and find where a mask holds."""
+
+from collections.abc import Callable, Sequence
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, Int
+
+from .._runtime.primitives import at, running_count
+
+
+def bisect(before: Callable[[Array], Array], length: int, shape: tuple[int, ...]) -> Array:
+    """How many of the indices below `length` satisfy `before`, which must hold for a prefix."""
+    bits = length.bit_length()
+
+    def halve(step: Array, count: Array) -> Array:
+        trial = count + jnp.asarray(1 << (bits - 1 - step), jnp.int32)
+        return jnp.where((trial <= length) & before(trial - 1), trial, count)
+
+    return jax.lax.fori_loop(0, bits, halve, jnp.zeros(shape, jnp.int32))
+
+
+def count_below(ordered: Float[Array, " n"], values: Float[Array, "..."]) -> Int[Array, "..."]:
+    """How many of some ordered entries lie below each value: `searchsorted`."""
+    if len(ordered) == 0:
+        return jnp.zeros(values.shape, jnp.int32)
+    return bisect(lambda index: at(ordered, index) < values, len(ordered), values.shape)
+
+
+def own_order(keys: Sequence[Array], used: Bool[Array, " n"]) -> Int[Array, " n"]:
+    """The used rows in order of their keys, the first deciding first; and then the other rows."""
+    first, *rest = jax.lax.stop_gradient(keys)
+    columns = jnp.where(used, first, jnp.inf), *rest, jnp.arange(len(used), dtype=jnp.int32)
+    return jax.lax.sort(columns, num_keys=len(keys))[-1]
+
+
+def positions(mask: Bool[Array, " n"]) -> Int[Array, " n"]:
+    """The indices at which the mask holds, in order, followed by copies of its length."""
+    index = jnp.arange(len(mask), dtype=jnp.int32)
+    ranks = jnp.where(mask, running_count(mask) - 1, len(mask))
+    return jnp.full_like(index, len(mask)).at[ranks].set(index, mode="drop")
+
+
+def latest(mask: Bool[Array, " n"]) -> Int[Array, " n"]:
+    """The last index up to each at which the mask holds; before any, the first that does."""
+    return at(positions(mask), running_count(mask) - 1)

@@ -1,1 +1,0 @@
-"""Numerical building blocks that know nothing about curves."""

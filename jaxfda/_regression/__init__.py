@@ -1,0 +1,1 @@
+"""Fréchet regression of distributions, and expectile and quantile regression on curves."""

@@ -1,0 +1,63 @@
+"""A Fréchet fit's training data, checked and tabulated."""
+
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float
+
+from .._checks.arguments import Bounds
+from .._checks.messages import has_nan, missing
+from .._data.covariates import Covariates, for_pairing
+from .._data.sample import Sample, read_sample
+from .._distributions.exceedance import Exceedance, as_exceedance, choose_levels, tabulate
+from .._distributions.wasserstein import warn_of_missing
+from .._math.monotone import project
+from .._runtime.arrays import as_working, known
+from .._runtime.sizes import padded_length
+
+
+class FrechetData(NamedTuple):
+    """A row for each of the sample's. NaN curves, and padding, hold zeros."""
+
+    x: Float[Array, "n p"]
+    quantiles: Float[Array, "n m"]
+    duration: Float[Array, " n"]
+
+
+class QuantileSpace(NamedTuple):
+    """The quantile functions that a fit may predict."""
+
+    levels: Float[Array, " m"]
+    bounds: Bounds
+
+    def project(self, quantiles: Float[Array, "k m"]) -> Float[Array, "k m"]:
+        """The nearest members, in L²: the minimisation in eqs. 18 and 20 of the exceedance paper."""
+        spacing = jnp.gradient(self.levels) if len(self.levels) > 1 else jnp.ones(1)
+        return project(quantiles, jnp.asarray(spacing)[None], self.bounds)
+
+
+def read_frechet_data(
+    x: Any,
+    exceedances: Exceedance,
+    weights: Any,
+    groups: Any,
+    formula: str | None,
+    levels: int | None,
+) -> tuple[Sample, Covariates, FrechetData, Float[Array, " m"]]:
+    """A fit's sample, how it reads covariates, its data, and the levels of their quantiles."""
+    batch = as_exceedance(exceedances, "exceedances")
+    warn_of_missing(batch, "fit")
+    duration, (x, labels) = batch.observed.duration, for_pairing(x, batch.labels)
+    usable = np.ones(len(batch), bool)
+    usable[missing(duration)] = False
+    covariates, offsets = Covariates.learn(x, labels, usable, formula, (weights, groups))
+    sample = read_sample(labels, x, weights, groups, ~has_nan(duration))
+    if (rows := known((offsets, sample.weights))) is not None:
+        covariates.check_variation(rows[0][rows[1] > 0])
+    grid = choose_levels(levels, batch)
+    quantiles = tabulate(batch, grid)
+    sample = sample.padded(padded_length(quantiles, 0))
+    data = FrechetData(*map(sample.fitted_to, (offsets, quantiles, duration)))
+    keys = data.x[:, 0], data.quantiles[:, len(grid) // 2], data.quantiles[:, -1]
+    return sample.ordered_by(*keys), covariates, data, as_working(grid)
