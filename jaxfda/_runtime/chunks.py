@@ -6,6 +6,7 @@ depend on the number of rows, so a longer data set compiles nothing new.
 """
 
 import functools
+import math
 import operator
 import threading
 from collections.abc import Callable
@@ -119,9 +120,11 @@ def _in_sequence(rows: PyTree, shared: tuple, *, task: _Task, size: int) -> PyTr
 
 def _on_cores(rows: PyTree, shared: tuple, task: _Task, size: int, work: int) -> PyTree:
     count = count_rows(rows)
-    size = min(size, power_of_two(count))
-    program = jitted(_in_sequence, compiler_options(power_of_two(count) * work, alone=False))
-    leaves, structure = jax.tree.flatten(rows)
+    size, (leaves, structure) = min(size, total := power_of_two(count)), jax.tree.flatten(rows)
+    largest = max(
+        *(total * math.prod(x.shape[1:]) for x in leaves), *map(np.size, jax.tree.leaves(shared)), 0
+    )
+    program = jitted(_in_sequence, compiler_options(largest, total * work, alone=False))
 
     def run(start: int) -> PyTree:
         chunk = [

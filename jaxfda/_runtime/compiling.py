@@ -17,29 +17,32 @@ from .tracing import Traced
 Function = TypeVar("Function", bound=Callable[..., Any])
 Options: TypeAlias = tuple[tuple[str, Any], ...]
 
-# A job on fewer numbers than this would take longer to optimise than optimising could save it.
-_MOST_UNOPTIMISED = 2**17
+# A job within both limits takes far longer to optimise than optimising could save it.
+_SMALL_ARRAY = 2**16
+_SMALL_WORK = 2**21
+_TINY_WORK = 2**18
+# XLA's older emitters compile quickest. Later versions refuse the option.
+_QUICKLY = (
+    ("xla_llvm_disable_expensive_passes", True),
+    ("xla_cpu_parallel_codegen_split_count", 2),
+    *[("xla_cpu_use_fusion_emitters", False)] * (jax.__version_info__ < (0, 11)),
+)
 
 
-def compiler_options(work: int, *, alone: bool = True) -> Options:
-    """XLA's options for a job on so many numbers, which runs `alone` or else on every core."""
+def compiler_options(largest: int, work: int = 0, *, alone: bool = True) -> Options:
+    """XLA's options for a job that runs `alone`, or else on every core.
+
+    `largest` is the size of its largest input, and `work` about how many numbers it handles in all.
+    """
     if not on_cpu():
         return ()
-    if work <= _MOST_UNOPTIMISED:
-        return _unoptimised()
+    if largest <= _SMALL_ARRAY and work <= _SMALL_WORK:
+        return *_QUICKLY, ("xla_backend_optimization_level", int(work > _TINY_WORK))
     # By default XLA leaves half of a wide vector unit idle.
     options = (("xla_cpu_prefer_vector_width", 512),)
     return (
         options if alone else (*options, ("xla_disable_hlo_passes", "cpu-parallel-task-assigner"))
     )
-
-
-@functools.cache
-def _unoptimised() -> Options:
-    options = ("xla_backend_optimization_level", 0), ("xla_cpu_parallel_codegen_split_count", 1)
-    # XLA's older emitters are quicker still, and went with JAX 0.11.
-    older = (("xla_cpu_use_fusion_emitters", False),) * (jax.__version_info__ < (0, 11))
-    return *options, *older
 
 
 @functools.cache
@@ -63,21 +66,16 @@ def compiled(function: Function) -> Function:
     def call(*arguments: Any, **settings: Any) -> Any:
         if not is_concrete(arguments):
             return jitted(function)(*arguments, **settings)
-        work = max(map(_work, jax.tree.leaves(arguments, _is_traced_function)), default=0)
+        leaves = jax.tree.leaves(arguments, lambda node: isinstance(node, Traced))
+        # A user's function is passed in to be called many times, and may hold any amount of work.
+        largest = max(
+            (4 * x.cost if isinstance(x, Traced) else np.size(x) for x in leaves), default=0
+        )
         with jax.core.eval_context():
-            results = jitted(function, compiler_options(work))(*arguments, **settings)
+            results = jitted(function, compiler_options(largest))(*arguments, **settings)
         return jax.tree.map(on_host, results)
 
     return cast(Function, call)
-
-
-def _is_traced_function(node: Any) -> bool:
-    return isinstance(node, Traced)
-
-
-def _work(leaf: Any) -> int:
-    """A user's function is passed in to be called many times, and may hold any amount of work."""
-    return 32 * leaf.cost if isinstance(leaf, Traced) else np.size(leaf)
 
 
 def compiled_if_traced(function: Function) -> Function:

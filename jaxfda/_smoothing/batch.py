@@ -79,7 +79,7 @@ def with_best_plan(
     """`run` the quickest plan that suits the batch. `rows` is as for `either`."""
     (values, sampling), bandwidth, grid = batch
     cost = sampling.length + (0 if grid is None else grid.shape[1])
-    general = Plan(_each_alone, batch, 4 * cost)
+    general = Plan(_each_alone, batch, cost * (4 if method.leave_out is None else 16))
     if len(values) < _LEAST_SHARING or len(bandwidth) > 1 or not sampling.is_shared:
         return run(general)
     # On another grid, or with neighbours left out, holes move each curve's windows as well.

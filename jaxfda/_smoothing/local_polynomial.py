@@ -66,11 +66,13 @@ def local_polynomial(
             return differentiable(fit)(bandwidth, values, constants).T
         return fit(bandwidth, values, constants, False).T
 
-    # A very long curve is fitted a part at a time, to stay in the cache. Reverse mode pays for the
-    # whole curve at each part, so they must be few.
-    count = len(windows.wanted)
-    at_once = max(2**13, power_of_two(count) // 128) if len(values) == 1 and on_cpu() else count
-    return in_blocks(at_targets, windows, at_once).T
+    # A lone curve is fitted a part at a time if it is too long for the cache; and for
+    # cross-validation, whose windows beside a gap may be far wider than the rest. Reverse mode pays
+    # for the whole curve at each part, so they must be few.
+    count = power_of_two(len(windows.wanted))
+    part = 2**13 if method.leave_out is None else min(max(count // 16, 128), 2**13)
+    alone = len(values) == 1 and on_cpu()
+    return in_blocks(at_targets, windows, max(part, count // 128) if alone else count).T
 
 
 def _fit(
