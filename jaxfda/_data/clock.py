@@ -15,7 +15,7 @@ from jaxtyping import Array, Bool, Float
 from .._math.arithmetic import ratio
 from .._math.ordering import positions
 from .._math.selection import kth_smallest
-from .._runtime.primitives import at, count_true, materialised, running_count, shifted
+from .._runtime.primitives import at, count_true, running_count, shifted
 
 MOST_BRIDGED = 3  # A line through raw readings crosses up to this many missing ones.
 _STEADY_RUN = 10  # So many equal spacings in a row are a new rate, not a pattern of holes.
@@ -82,7 +82,7 @@ def _at_another_rate(spacings: Array, tick: Array) -> Bool[Array, " N"]:
     """Whether each spacing is in a long run of like ones that are not the tick."""
 
     def runs(combine: Callable, array: Array, fill: Any, widths: tuple[int, int]) -> Array:
-        padded = materialised(jnp.pad(array, widths, constant_values=fill))
+        padded = jnp.pad(array, widths, constant_values=fill)
         return functools.reduce(combine, (padded[k : k + len(array)] for k in range(_STEADY_RUN)))
 
     ahead, behind = (0, _STEADY_RUN - 1), (_STEADY_RUN - 1, 0)

@@ -5,7 +5,6 @@ import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -27,7 +26,9 @@ _MOST_JACKKNIFE_BLOCKS = 256
 _LEFT_OUT = 1e-3  # Not zero, or leaving out a category's only group would make a fit singular.
 
 
-class Sample(eqx.Module):
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False)
+class Sample:
     """A fit's weights and dependence, from which its hold-outs and its resampling follow.
 
     Build one with `Sample.of`. Rows in one group may depend on each other in any way.

@@ -13,7 +13,7 @@ from .._runtime.arrays import AnyArray, Tree, as_working, on_host, take_rows
 from .._runtime.chunks import count_rows, map_rows
 from .._runtime.compiling import compiled, compiled_if_traced, either, everywhere
 from .._runtime.precise import Precise
-from .._runtime.primitives import at, materialised, running_count, shifted
+from .._runtime.primitives import at, running_count, shifted
 from .._runtime.sizes import pad, padded_length
 from .clock import MOST_BRIDGED, Clock, read_clock
 
@@ -161,11 +161,11 @@ def _gaps_of_one(row: tuple[Precise, Array, Array | None]) -> tuple[Sampling, Ar
     since = jnp.where(present, times - times.at(shifted(last, 1, last[0])), 0)
     moved, index = since > 0, jnp.arange(len(present))
     rank = running_count(moved)
-    spacings = materialised(jnp.where(index < rank[-1], at(since, positions(moved)), jnp.inf))
+    spacings = jnp.where(index < rank[-1], at(since, positions(moved)), jnp.inf)
     clock = read_clock(spacings)
     if max_gap is None:
         interval = jnp.where(clock.regular, clock.tick, clock.spacing)
-        limits, steps, holes = materialised(_default_rules(spacings, clock))
+        limits, steps, holes = _default_rules(spacings, clock)
         ends = at(limits, jnp.stack([0, rank[-1] - 1]))
         limit, step, hole = (at(x, rank - 1) for x in (limits, steps, holes))
     else:
@@ -215,7 +215,7 @@ def _local_medians(spacings: Float[Array, " N"], median: Array) -> Float[Array, 
     Past an end the overall median stands in, so that one lone reading cannot set the rate.
     """
     padded = jnp.pad(spacings, 5, constant_values=jnp.inf)
-    padded = materialised(jnp.where(padded < jnp.inf, padded, median))
+    padded = jnp.where(padded < jnp.inf, padded, median)
     a, b, c, d, e = (padded[shift : shift + len(spacings) + 6] for shift in range(5))
     # Neither the least nor the greatest of four can be the median of five.
     low = jnp.maximum(jnp.minimum(a, b), jnp.minimum(c, d))

@@ -15,16 +15,7 @@ from .._math.arithmetic import ratio
 from .._math.ordering import count_below
 from .._runtime.arrays import epsilon
 from .._runtime.derivatives import with_rule_kept
-from .._runtime.primitives import (
-    at,
-    bin_sums,
-    count_true,
-    float_bits,
-    materialised,
-    running_sum,
-    shifted,
-    sort,
-)
+from .._runtime.primitives import at, bin_sums, count_true, float_bits, running_sum, shifted, sort
 from .segments import Segments
 
 
@@ -44,12 +35,10 @@ def _flat() -> float:
 
 def _sorted_knots(knots: Array, weights: Array, linear: bool) -> _Knots:
     used = (weights > 0) | (shifted(weights, -1, 0) > 0) if linear else weights > 0
-    ordered = materialised(sort(jnp.where(used, knots, jnp.inf)))
+    ordered = sort(jnp.where(used, knots, jnp.inf))
     last = count_true(used) - 1
     rank = jnp.minimum(count_below(ordered, knots), len(knots) - 1)
-    ordered = materialised(
-        jnp.where(ordered < jnp.inf, ordered, jnp.where(last < 0, 0, at(ordered, last)))
-    )
+    ordered = jnp.where(ordered < jnp.inf, ordered, jnp.where(last < 0, 0, at(ordered, last)))
     fixed = jax.lax.stop_gradient(ordered)
     tail = jnp.maximum(last // 16, last > 3)
     # A curve that mostly rests has no bulk, so its gaps' geometric mean stands in. A float's bits
@@ -69,13 +58,13 @@ def _masses(knots: Array, weights: Array, order: _Knots, linear: bool) -> tuple[
     count = len(knots)
     if not linear:
         (atoms,) = bin_sums(order.rank, [weights])
-        return materialised(running_sum(atoms)), jnp.zeros_like(atoms)
+        return running_sum(atoms), jnp.zeros_like(atoms)
     # Shares are scaled up by a power of two, or those of a segment to a wild value would underflow.
     scale = 2.0 ** count.bit_length()
     share = weights * ratio(scale, weights.sum())
     rise = (knots - shifted(knots, 1, knots[0])) * (1 / order.unit)
     level = jnp.abs(rise) < _flat()
-    slope = materialised(jnp.where(level, 0, share / jnp.where(level, 1, rise)))
+    slope = jnp.where(level, 0, share / jnp.where(level, 1, rise))
     # A nearly level segment adds a huge slope and later removes it. Multiples of one quantum sum
     # exactly, so keeping them apart from the remainders leaves no trace of it.
     quantum = scale / 32
@@ -87,8 +76,8 @@ def _masses(knots: Array, weights: Array, order: _Knots, linear: bool) -> tuple[
     upper = order.ordered >= at(order.ordered, count_true(order.ordered < order.ordered[-1]) // 2)
     fine = jnp.where(upper, -shifted(running_sum(fine, reverse=True), -1, 0), running_sum(fine))
     gaps = jnp.diff(order.ordered, append=order.ordered[-1:]) * (1 / order.unit)
-    between = materialised(jnp.maximum(running_sum(coarse) + fine, 0) * gaps)
-    return materialised(running_sum(atoms + between)), between
+    between = jnp.maximum(running_sum(coarse) + fine, 0) * gaps
+    return running_sum(atoms + between), between
 
 
 def quantile_breaks(knots: Array, weights: Array, linear: bool) -> Float[Array, " B"]:
@@ -113,7 +102,7 @@ def _invert(
     cumulative, between = _masses(knots, weights, order, linear)
     target = levels * cumulative[-1]
     # A level that meets the top of an atom belongs to it, however the product rounds.
-    cell = materialised(count_below(cumulative[:-1], target * (1 - 4 * epsilon())))
+    cell = count_below(cumulative[:-1], target * (1 - 4 * epsilon()))
     low, high = at(order.ordered, cell), at(order.ordered, cell + 1)
     progress = 1 - ratio(at(cumulative, cell) - target, at(between, cell), 2)
     value = jnp.minimum(low + jnp.maximum(progress, 0) * (high - low), high)

@@ -98,17 +98,17 @@ def orthonormalise(
     columns = jnp.where(weights[None] > 0, columns, 0)
     unit = ratio(1, jax.lax.stop_gradient(jnp.abs(columns).max(1)))
     columns *= unit[:, None]
-    least = jnp.maximum(tolerance * jnp.sum(weights[None] * columns**2, 1), (floor * unit) ** 2)
 
     def add(basis: Basis, k: Array) -> tuple[Basis, None]:
         column, recipe = columns[k], jnp.diag(unit)[k]
+        least = jnp.maximum(tolerance * jnp.sum(weights * column**2), (floor * unit)[k] ** 2)
         for _ in range(2 * (count > 1)):
             shares = jnp.sum(basis.columns * (weights * column)[None], 1)[:, None]
             column -= jnp.sum(shares * basis.columns, 0)
             recipe -= jnp.sum(shares * basis.transform, 0)
         square = jnp.sum(weights * column**2)
-        scale = ratio(1, root(jnp.where(square > least[k], square, 0)))
-        found = Basis(column * scale, recipe * scale, square > least[k])
+        scale = ratio(1, root(jnp.where(square > least, square, 0)))
+        found = Basis(column * scale, recipe * scale, square > least)
         return jax.tree.map(lambda rows, row: rows.at[k].set(row), basis, found), None
 
     empty = Basis(jnp.zeros((count, size)), jnp.zeros((count, count)), jnp.zeros(count, bool))

@@ -4,24 +4,25 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
-from .._runtime.primitives import at, count_true, float_bits, materialised, running_count
+from .._runtime.arrays import float_type
+from .._runtime.primitives import at, count_true, float_bits, masked_sum, running_count
 from .._runtime.sizes import pad
 from .arithmetic import choose
 from .ordering import count_below
 
 
-def kth_bounds(
-    values: Float[Array, " n"], rank: Any, room: Any, weights: Float[Array, " n"] | None = None
-) -> tuple[Array, Array]:
+def _bracket(
+    values: Array, rank: Any, room: int, weights: Array | None, ends: tuple
+) -> tuple[Array, ...]:
     """Bounds on the least value that has `rank`, in number or in weight, at or below it.
 
     It bisects on the values' bits until one value lies between the bounds, or at most `room` lie at
-    or below the upper one. Infinite values count for nothing.
+    or below the upper one.
     """
-    values = jax.lax.stop_gradient(values)
-    finite = values < jnp.inf
+    values, ends = jax.lax.stop_gradient((values, ends))
 
     def as_float(bits: Array) -> Array:
         return jax.lax.bitcast_convert_type(bits, values.dtype)
@@ -29,25 +30,33 @@ def kth_bounds(
     def halve(state: tuple[Array, ...]) -> tuple[Array, ...]:
         low, high, before, through = state
         middle = low + (high - low) // 2
-        below = values <= as_float(middle)
-        count = count_true(below)
-        reached = (count if weights is None else jnp.sum(weights, where=below)) >= rank
+        count = count_true(below := values <= as_float(middle))
+        reached = (count if weights is None else masked_sum(below, weights)) >= rank
         return choose(reached, (low, middle, before, count), (middle + 1, high, count, through))
 
     def loose(state: tuple[Array, ...]) -> Array:
         low, high, before, through = state
         return (low < high) & (through - before > 1) & (through > room)
 
-    ends = float_bits(jnp.abs(values.min())), float_bits(jnp.where(finite, values, 0).max())
-    low, high, _, _ = jax.lax.while_loop(loose, halve, (*ends, jnp.int32(0), count_true(finite)))
-    return as_float(low), as_float(high)
+    start = *map(float_bits, ends), jnp.int32(0), jnp.int32(len(values))
+    return tuple(map(as_float, jax.lax.while_loop(loose, halve, start)[:2]))
+
+
+def radius_holding(values: Float[Array, " n"], least: Any, most: int) -> Float[Array, ""]:
+    """A finite bound with from `least` to `most` values at or below it, as far as ties allow."""
+    ends = jnp.zeros(()), jnp.full((), np.finfo(float_type()).max / 2)
+    return _bracket(values, least, most, None, ends)[1]
 
 
 def kth_smallest(
     values: Float[Array, " n"], rank: Any, weights: Float[Array, " n"] | None = None
 ) -> Float[Array, ""]:
-    """The value that `kth_bounds` brackets. It moves as that value does, or as any ties' mean."""
-    return jnp.where(values >= kth_bounds(values, rank, 0, weights)[0], values, jnp.inf).min()
+    """The least finite value with `rank`, in number or in weight, at or below it; or the greatest.
+
+    It moves as that value does, or as any ties' mean.
+    """
+    ends = jnp.abs(values.min()), jnp.where(values < jnp.inf, values, 0).max()
+    return jnp.where(values >= _bracket(values, rank, 0, weights, ends)[0], values, jnp.inf).min()
 
 
 def median(values: Float[Array, " n"], included: Bool[Array, " n"]) -> Float[Array, ""]:
@@ -67,13 +76,10 @@ def pick(mask: Bool[Array, " n"], size: int) -> tuple[Int[Array, " size"], Int[A
     words = jnp.zeros(rows.shape[1], jnp.int32)
     for bit, row in enumerate(rows):
         words = jnp.where(row, words | (1 << bit), words)
-    words = materialised(words)
     through = running_count(jax.lax.population_count(words), 16)
     which = count_below(through, wanted + 1)
-    word, later = materialised((at(words, which), at(through, which) - wanted))
+    word, later = (at(words, which), at(through, which) - wanted)
     bit = jnp.zeros_like(wanted)
     for half in (8, 4, 2, 1):  # The highest place that leaves enough set bits at or above it.
         bit += jnp.where(jax.lax.population_count(word >> (bit + half)) >= later, half, 0)
-    return materialised(jnp.where(which < len(words), bit * len(words) + which, length)), through[
-        -1
-    ]
+    return jnp.where(which < len(words), bit * len(words) + which, length), through[-1]

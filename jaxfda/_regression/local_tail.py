@@ -15,7 +15,7 @@ from .._math.selection import kth_smallest
 from .._runtime.arrays import take_rows
 from .._runtime.chunks import count_rows, map_rows
 from .._runtime.compiling import compiled_if_traced
-from .._runtime.primitives import at, count_true, materialised, sort
+from .._runtime.primitives import at, count_true, sort
 from .._runtime.tracing import Portable
 from .losses import Level, expectile_loss, pinball_loss
 from .neighbours import Neighbourhood, Points, Training, kernel_weights, neighbourhood, with_room
@@ -141,7 +141,7 @@ def _held_out_loss(
     levels, loss = _scored_levels(levels), pinball_loss if method.quantile else expectile_loss
 
     def weights(squared_radius: Array) -> Array:
-        return materialised(kernel_weights(near, squared_radius, method.kernel, most is not None))
+        return kernel_weights(near, squared_radius, method.kernel, most is not None)
 
     def mean_loss(squared_radius: Array) -> Array:
         kernel = weights(squared_radius)

@@ -20,7 +20,7 @@ from .._math.least_squares import LocalLine
 from .._runtime.arrays import AnyArray, Tree, on_cpu, take_rows
 from .._runtime.chunks import in_blocks
 from .._runtime.compiling import either
-from .._runtime.primitives import count_true, materialised
+from .._runtime.primitives import count_true
 from .._runtime.sizes import pad
 from .frechet_fit import LinearSmoother
 
@@ -113,8 +113,7 @@ def _sum_over(term: Callable[[_Blocks], Tree], blocks: _Blocks, skipped: Array) 
 
     def add(total: Tree, index: Array) -> tuple[Tree, None]:
         def added() -> Tree:
-            # Fused into the term's loops, a slice would keep them from vectorising.
-            return jax.tree.map(jnp.add, total, term(materialised(take_rows(blocks, index))))
+            return jax.tree.map(jnp.add, total, term(take_rows(blocks, index)))
 
         return either(skipped[index], lambda: total, added), None
 

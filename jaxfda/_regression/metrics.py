@@ -179,22 +179,20 @@ def _embedding(metric: Metric, times: Array, values: Array, used: Array, *, axes
 def squared_distances(points: Float[Array, "d n"], query: Float[Array, " d"]) -> Float[Array, " n"]:
     """By differences rather than a Gram matrix, so that duplicates are at distance zero."""
 
-    def add(total: Array, some: tuple[Array, Array]) -> tuple[Array, None]:
-        # One fused loop over the points, which a short reduction would prevent.
-        return materialised(
-            sum(((row - at) ** 2 for row, at in zip(*materialised(some), strict=True)), total)
-        ), None
-
     if not on_cpu():
         return jnp.sum((points - query[:, None]) ** 2, 0)
-    # More coordinates at once would evict each other from the cache.
-    total, grouped = jnp.zeros(points.shape[1]), len(query) // 8 * 8
-    total = add(total, (points[grouped:], query[grouped:]))[0]
-    if not grouped:
-        return total
-    groups = points[:grouped].reshape(-1, 8, len(total)), query[:grouped].reshape(-1, 8)
-    step = jax.checkpoint(add, prevent_cse=False)  # pyright: ignore[reportPrivateImportUsage]
-    return jax.lax.scan(step, total, groups, unroll=grouped <= 32)[0]
+
+    @jax.checkpoint  # pyright: ignore[reportPrivateImportUsage]
+    def add(total: Array, some: tuple[Array, Array]) -> tuple[Array, None]:
+        terms = ((row - x) ** 2 for row, x in zip(*materialised(some), strict=True))
+        return materialised(sum(terms, total)), None
+
+    # A few coordinates make one fused loop over the points, where a sum would store every term.
+    size = min(len(query), 8)
+    groups = (
+        pad(x, len(x) + -len(x) % size, 0).reshape(-1, size, *x.shape[1:]) for x in (points, query)
+    )
+    return jax.lax.scan(add, jnp.zeros(points.shape[1]), tuple(groups))[0]
 
 
 @compiled

@@ -10,7 +10,7 @@ from jaxtyping import Array, Bool, Float, PyTree
 
 from .._math.arithmetic import ratio
 from .._math.kernels import Kernel
-from .._math.selection import kth_bounds, pick
+from .._math.selection import pick, radius_holding
 from .._runtime.arrays import Tree, epsilon, take_rows
 from .._runtime.chunks import redo_where
 from .._runtime.compiling import compiled
@@ -109,12 +109,10 @@ def neighbourhood(
 ) -> Neighbourhood:
     """At least the `count` nearest curves of any weight, in `capacity` slots; or all, if they fit."""
     geometry, points, y, typical_size = training
-    squared = materialised(
-        jnp.where(weights > 0, geometry.squared_distances(points, query), jnp.inf)
-    )
+    squared = jnp.where(weights > 0, geometry.squared_distances(points, query), jnp.inf)
     overflowed = jnp.array(False)
     if capacity < len(y):
-        bound = kth_bounds(squared, count, capacity - 1)[1]
+        bound = radius_holding(squared, count, capacity - 1)
         index, found = pick(squared <= bound * (1 + _tie()), capacity)
         filled, overflowed = index < len(y), found > capacity
         squared = jnp.where(filled, at(squared, index), jnp.inf)

@@ -49,7 +49,7 @@ class Problem(NamedTuple):
         return jnp.vstack([jnp.ones_like(self.response), self.regressors])
 
     def least_squares(self) -> Float[Array, " q+1"]:
-        return jnp.sum(self.design * (self.weights * self.response)[None], 1)
+        return jnp.stack([jnp.sum(self.weights * self.response * x) for x in (1, *self.regressors)])
 
     def residuals(self, beta: Float[Array, " q+1"]) -> Float[Array, " k"]:
         return self.response - sum(map(jnp.multiply, beta[1:], self.regressors), beta[0])

@@ -17,7 +17,7 @@ from .._math.descent import Minimiser, largest
 from .._math.least_squares import inverse
 from .._math.selection import kth_smallest
 from .._runtime.arrays import epsilon
-from .._runtime.primitives import count_true, materialised
+from .._runtime.primitives import count_true
 from .losses import Level, pinball_loss
 from .problem import Problem
 
@@ -72,12 +72,18 @@ def fit_quantile(
         ahead = (weights > 0) & (residuals * edge > 0) & (jnp.abs(edge) > 100 * epsilon())
         distance = jnp.where(ahead, residuals / jnp.where(ahead, edge, 1), jnp.inf)
         stop = kth_smallest(distance, rates[:, released].max(), weights * jnp.abs(edge))
-        taken = jnp.argmax(distance == stop).astype(jnp.int32)
+        taken = (
+            jnp.where(distance == stop, np.arange(size, dtype=float), size - 1)
+            .min()
+            .astype(jnp.int32)
+        )
         edge /= edge[taken]
         edges = (edges - edges[:, taken, None] * edge[None]).at[released].set(edge)
         optimal = (urgency[released] <= 0) | ~ahead.any()
         moved = (
-            edges.at[:, taken].set(jnp.arange(count) == released),
+            jnp.where(
+                jnp.arange(size)[None] == taken, (jnp.arange(count) == released)[:, None], edges
+            ),
             heights.at[released].set(jittered[taken]),
             held.at[released].set(taken),
         )
@@ -122,9 +128,7 @@ def _jittered(response: Array, used: Array) -> tuple[Array, Array]:
     tied = spreads[-1] <= 16 * epsilon() * jnp.abs(centres[-1])
     bulk = jnp.where(tied, jnp.where(nearest < jnp.inf, nearest, 1), spreads[-1])
     draws = np.random.default_rng(0).uniform(-1, 1, len(response))
-    return centres[-1], materialised(
-        centred + epsilon() ** 0.65 * draws * (bulk + jnp.abs(centred) / 4)
-    )
+    return centres[-1], centred + epsilon() ** 0.65 * draws * (bulk + jnp.abs(centred) / 4)
 
 
 def _approach(

@@ -164,7 +164,7 @@ def _regress(quantile: bool, curves: Curves, y: Any, level: Any, **options: Any)
     sample, values, y = _read_rows(
         labels, align(curves, grid), y, options["weights"], options["groups"]
     )
-    floor, trends = _floor(y, sample.weights), None
+    responses, trends = y, None
 
     if options["sites"] is not None:
         kernel = SpatialKernel.of("gaussian", options["site_distance"])
@@ -187,15 +187,13 @@ def _regress(quantile: bool, curves: Curves, y: Any, level: Any, **options: Any)
     window, candidates = _as_window(
         options["neighbours"], options["bandwidth"], usable, geometry.slopes
     )
-    selection, most = None, max(candidates, default=0)
+    selection, most, floor = None, max(candidates, default=0), as_working(-np.inf)
     if window is None:
         tried = as_working(np.array(candidates))
         if quantile and options["neighbours"] is None:
             tried = _enough_for_tail(tried, levels, geometry.slopes + 1)
         selection = _select(tried, most, *held_constant((training, sample, levels)), method)
-        window = Window(_best(*selection), None)
-    else:
-        floor = as_working(-np.inf)
+        window, floor = Window(_best(*selection), None), _floor(responses, sample.weights)
     return ExpectileFit(
         sample=sample,
         training=training,

@@ -192,7 +192,7 @@ class ExpectileFit(Fit):
 def _predict(
     rows: tuple, shared: tuple, *, method: TailMethod, capacity: int
 ) -> tuple[Array, Array]:
-    training, repeats = shared[0], shared[3].above.size
+    training, repeats = shared[0], 4 * shared[3].above.size
 
     def solve(rows: tuple, capacity: int) -> tuple[tuple[Array, Array], Array]:
         cost = (training.search_cost + capacity * (1 + training.geometry.slopes)) // 2

@@ -35,6 +35,8 @@ class _Totals(NamedTuple):
     total: Float[Array, "S m"]
     """Of weighted deviations from `origin`."""
     origin: Float[Array, " m"]
+    scored: Int[Array, " k"]
+    """The sites whose rows cross-validation holds out."""
 
 
 class _Rows(NamedTuple):
@@ -185,7 +187,8 @@ def _total(rows: _Rows, sites: Precise) -> _Totals:
     origin = nearest_zero(*extent(values, rows.weights > 0))
     terms = rows.weights, (rows.weights > 0) * 1.0, rows.weights[:, None] * (values - origin[None])
     weight, count, total = (jax.ops.segment_sum(x, rows.site, sites.shape[0]) for x in terms)
-    return _Totals(sites, weight, count, total, origin)
+    scored, _ = evenly_through(list(sites.parts[0].T), weight > 0)
+    return _Totals(sites, weight, count, total, origin, scored)
 
 
 @compiled
@@ -226,8 +229,7 @@ def _elsewhere(
 
 @compiled
 def _cv_error(rows: _Rows, totals: _Totals, bandwidth: Array, *, spatial: SpatialKernel) -> Array:
-    size = len(totals.weight)
-    scored, _ = evenly_through(list(totals.sites.parts[0].T), totals.weight > 0)
+    size, scored = len(totals.weight), totals.scored
     weight, total = map_chunks(
         _elsewhere, scored, totals, bandwidth, cost=size // 2, spatial=spatial
     )

@@ -124,7 +124,7 @@ def _on_cores(rows: PyTree, shared: tuple, task: _Task, size: int, work: int) ->
     largest = max(
         *(total * math.prod(x.shape[1:]) for x in leaves), *map(np.size, jax.tree.leaves(shared)), 0
     )
-    program = jitted(_in_sequence, compiler_options(largest, total * work, alone=False))
+    program = jitted(_in_sequence, compiler_options(largest, total * work, alone=total == 1))
 
     def run(start: int) -> PyTree:
         chunk = [

@@ -21,6 +21,8 @@ Options: TypeAlias = tuple[tuple[str, Any], ...]
 _SMALL_ARRAY = 2**16
 _SMALL_WORK = 2**21
 _TINY_WORK = 2**18
+_WIDE_VECTORS = "xla_cpu_prefer_vector_width", 512  # By default half of a wide unit is idle.
+_ONE_CORE = "xla_disable_hlo_passes", "cpu-parallel-task-assigner"
 # XLA's older emitters compile quickest. Later versions refuse the option.
 _QUICKLY = (
     ("xla_llvm_disable_expensive_passes", True),
@@ -37,12 +39,8 @@ def compiler_options(largest: int, work: int = 0, *, alone: bool = True) -> Opti
     if not on_cpu():
         return ()
     if largest <= _SMALL_ARRAY and work <= _SMALL_WORK:
-        return *_QUICKLY, ("xla_backend_optimization_level", int(work > _TINY_WORK))
-    # By default XLA leaves half of a wide vector unit idle.
-    options = (("xla_cpu_prefer_vector_width", 512),)
-    return (
-        options if alone else (*options, ("xla_disable_hlo_passes", "cpu-parallel-task-assigner"))
-    )
+        return *_QUICKLY, _ONE_CORE, ("xla_backend_optimization_level", int(work > _TINY_WORK))
+    return (_WIDE_VECTORS,) if alone else (_WIDE_VECTORS, _ONE_CORE)
 
 
 @functools.cache

@@ -5,13 +5,13 @@ when a record spans a year of five-minute readings, so a concrete float64 is kep
 parts that sum to it exactly, and differences are taken part by part.
 """
 
+import dataclasses
 import functools
 import itertools
 import operator
 from collections.abc import Callable
 from typing import Any
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -21,7 +21,9 @@ from .arrays import AnyArray, as_working, float_type, is_concrete, on_host, take
 from .primitives import at
 
 
-class Precise(eqx.Module):
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False)
+class Precise:
     """An array held as a sum of parts, largest first."""
 
     parts: tuple[AnyArray, ...]

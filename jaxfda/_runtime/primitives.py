@@ -1,5 +1,6 @@
 """Stand-ins for array operations that XLA runs slowly on a CPU. `docs/design.md` has the figures."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -29,8 +30,7 @@ def materialised(tree: Tree) -> Tree:
 @jax.custom_jvp
 def _through_a_loop(tree: Tree) -> Tree:
     never = jax.lax.optimization_barrier(jnp.array(False))
-    state = jax.lax.while_loop(lambda s: s[0], jax.lax.optimization_barrier, (never, tree))
-    return state[1]
+    return jax.lax.while_loop(lambda s: s[0], jax.lax.optimization_barrier, (never, tree))[1]
 
 
 _through_a_loop.defjvp(lambda primals, tangents: (_through_a_loop(*primals), *tangents))
@@ -131,33 +131,26 @@ def running_count(counts: Array, most: int = 1) -> Int[Array, "... n"]:
     return running_sum(counts.astype(jnp.float32)).astype(jnp.int32)
 
 
+def masked_sum(mask: Bool[Array, "... n"], terms: Any) -> Float[Array, "..."]:
+    """XLA writes out all that it sums, so a long row's parts are first combined by selections."""
+    parts = math.gcd(mask.shape[-1], 8) if mask.shape[-1] >= 512 and on_cpu() else 1
+    width, total = mask.shape[-1] // parts, np.zeros((), terms.dtype)
+    for start in range(0, parts * width, max(width, 1)):
+        term = terms[..., start : start + width] if terms.ndim else terms
+        total = jnp.where(mask[..., start : start + width], total + term, total)
+    return total.sum(-1) if width else jnp.zeros(mask.shape[:-1], terms.dtype)
+
+
 def count_true(mask: Bool[Array, "... n"]) -> Int[Array, "..."]:
-    """How often a mask holds. Floats sum several times faster than integers."""
+    """Floats sum several times faster than integers, and exactly up to 2²⁴."""
     one = np.float32(1) if mask.shape[-1] < 2**24 else np.int32(1)
-    return jnp.where(mask, one, 0 * one).sum(-1).astype(jnp.int32)
+    return masked_sum(mask, one).astype(jnp.int32)
 
 
-@jax.custom_jvp
 def bin_sums(index: Int[Array, " n"], terms: list[Array]) -> list[Array]:
     """`segment_sum` of each array of terms, into as many bins as it has entries."""
-    return _bin_sums(index, terms)
-
-
-@bin_sums.defjvp
-def _bin_sums_tangent(primals: tuple, tangents: tuple) -> tuple[list[Array], list[Array]]:
-    return bin_sums(*primals), [jax.ops.segment_sum(x, primals[0], len(x)) for x in tangents[1]]
-
-
-@_on_all_rows
-def _bin_sums(index: Int[Array, "rows n"], terms: list[Array]) -> list[Array]:
-    # One long scatter needs half the indices of a batch of them.
-    index += index.shape[1] * jnp.arange(len(index), dtype=jnp.int32)[:, None]
-    index, terms = materialised((index.ravel(), terms))
     options = {"mode": "promise_in_bounds", "wrap_negative_indices": False}
-    return [
-        jnp.zeros(x.size, x.dtype).at[index].add(x.ravel(), **options).reshape(x.shape)
-        for x in terms
-    ]
+    return [jnp.zeros_like(x).at[index].add(x, **options) for x in materialised(terms)]
 
 
 def at(array: Array, index: Any) -> Array:

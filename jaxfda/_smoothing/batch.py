@@ -21,7 +21,7 @@ from .._runtime.arrays import AnyArray, Tree, as_working, known, take_rows
 from .._runtime.chunks import map_chunks, map_rows, redo_where, vmap_rows
 from .._runtime.compiling import compiled_if_traced, either
 from .._runtime.precise import Precise
-from .._runtime.primitives import at, count_true, materialised, shifted
+from .._runtime.primitives import at, count_true, shifted
 from .local_polynomial import LocalPolynomial, local_polynomial
 from .windows import Windows, locate, well_filled, without_holes
 
@@ -122,7 +122,7 @@ def fit_batch(
 
 def fitted_values(fits: _Fits, bounds: Bounds) -> Float[Array, "n G"]:
     if fits.nearest is None:
-        nearest, before = fits.values, materialised(shifted(fits.values, 1, np.nan))
+        nearest, before = fits.values, shifted(fits.values, 1, np.nan)
     else:
         nearest, before = at(fits.values, fits.nearest), at(fits.values, fits.nearest - 1)
     # A reading that differs from the one before it is not within a plateau.
@@ -201,7 +201,6 @@ def _fit_rows(
     deviations = local_polynomial(centred, sampling, windows, usable, method, present)
     served = wanted & ~windows.too_narrow(bandwidth, method.kernel)[None]
     usage = Usage(*(jnp.where(sound, count_true(x), 0) for x in (wanted, served)))
-    deviations, wanted, sound = materialised((deviations, wanted, sound))
     nearest = None if grid is None else windows.nearest
     return Outcome(
         finish(_Fits(values, origin, deviations, wanted & sound[:, None], nearest), bounds), usage

@@ -25,7 +25,6 @@ from .._runtime.arrays import epsilon, on_cpu
 from .._runtime.chunks import in_blocks, power_of_two
 from .._runtime.derivatives import differentiable, dynamic_sum, transposable_sum
 from .._runtime.precise import Precise
-from .._runtime.primitives import materialised
 from .._runtime.sizes import pad
 from .windows import Windows
 
@@ -99,7 +98,7 @@ def _fit(
 
     sums, target = dynamic_sum(moments, band.steps), (band.windows.offset / band.unit)[:, None]
     gram = [[sums[i + j] for j in powers] for i in powers]
-    coefficients = materialised(solve_normal(gram, [target**i for i in powers])[0])
+    coefficients = solve_normal(gram, [target**i for i in powers])[0]
 
     def fitted(step: Array, values: Array) -> Array:
         weight, time = band.weights(step)
@@ -176,7 +175,7 @@ class _Band(NamedTuple):
         # An absent reading, or one that the last step counted, is moved out of every window.
         counts = self.block(self.sampling.present, step) & (index >= start)
         high, *low = (self.block(part, step) for part in self.sampling.times.parts)
-        times = materialised(Precise((jnp.where(counts, high, jnp.inf), *low)))
+        times = Precise((jnp.where(counts, high, jnp.inf), *low))
         time = times[..., None] - windows.centre[:, None]
         offset, scale = windows.offset[:, None], 1 / self.width[:, None]
         inside = (jnp.abs(time - offset) * scale < self.kernel.reach) & windows.wanted[:, None]

@@ -10,7 +10,7 @@ from .._data.sampling import Sampling
 from .._math.kernels import Kernel
 from .._math.ordering import bisect, positions
 from .._runtime.precise import Precise
-from .._runtime.primitives import at, count_true, materialised, running_count, shifted
+from .._runtime.primitives import at, count_true, running_count, shifted
 
 
 class Windows(NamedTuple):
@@ -62,12 +62,10 @@ def locate(
     left, right = (
         (after - 1, after) if leave_out is None else (after - 2 - leave_out, after + leave_out)
     )
-    to_left, to_right = materialised(
-        [
-            [distance(start + way * k) for k in range(degree + 1)]
-            for start, way in ((left, -1), (right, 1))
-        ]
-    )
+    to_left, to_right = [
+        [distance(start + way * k) for k in range(degree + 1)]
+        for start, way in ((left, -1), (right, 1))
+    ]
     # The degree + 1 nearest times are k on the left and the rest on the right, for some k.
     splits = (jnp.maximum(to_left[k], to_right[degree - 1 - k]) for k in range(degree))
     needed = functools.reduce(jnp.minimum, splits, jnp.minimum(to_left[-1], to_right[-1]))
@@ -118,5 +116,5 @@ def well_filled(sampling: Sampling, reach: Array, least: int) -> Bool[Array, " n
     low, high = bisect(lambda k: times.at(k) - times[None] < ends, length, (2, length))
     before = jnp.pad(running_count(sampling.distinct()), ((0, 0), (1, 0)))
     enough = jnp.maximum(least, (high - low) // 16)
-    short = materialised(at(before, high) - at(before, low)) < enough[None]
+    short = at(before, high) - at(before, low) < enough[None]
     return count_true(sampling.present & short) == 0
