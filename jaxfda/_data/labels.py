@@ -10,7 +10,7 @@ import numpy as np
 
 from .._checks.arguments import as_utc_array, one_each, tidy_entries
 from .._checks.messages import flagged, listing
-from .._runtime.arrays import known
+from .._runtime.arrays import AnyArray, known
 
 # Where ids came from: nowhere; an unnamed pandas index of integers, which may be only the rows that
 # a filter left; the user; or a long table, whose curves are sorted out of the user's sight.
@@ -145,7 +145,7 @@ def factorise(labels: Any, count: int, name: str) -> tuple[np.ndarray, np.ndarra
     return codes, labels[np.unique(codes, return_index=True)[1]]
 
 
-def group_codes(groups: Any, count: int) -> np.ndarray:
+def group_codes(groups: Any, count: int) -> AnyArray:
     """Each item's group. Without `groups`, each item is its own."""
     codes = np.arange(count) if groups is None else factorise(groups, count, "groups")[0]
     return codes.astype(np.int32)

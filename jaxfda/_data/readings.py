@@ -119,9 +119,9 @@ def _sampling(
     times: AnyArray, present: AnyArray, max_gap: AnyArray | None, length: int
 ) -> Sampling:
     times = times[:1] if surely(rows_agree(times)) else times
-    if len(times) == 1 and surely(present) and (given := known((times, max_gap))) is not None:
-        if even := evenly_spaced(given[0].astype(float), given[1], length):
-            return even
+    given = known((times, max_gap)) if len(times) == 1 and surely(present) else None
+    if given and (even := evenly_spaced(given[0].astype(float), given[1], length)):
+        return even
     precise = Precise.of(times).map(lambda part: pad(part, length, np.nan, axis=1))
     return find_gaps(precise, pad(present, length, False, axis=1), max_gap)
 

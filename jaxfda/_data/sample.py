@@ -43,7 +43,7 @@ class Sample:
     complete: Bool[Array, " n"]
     """False for padding and for rows with a NaN, which no reweighting brings in."""
     keys: tuple[Float[Array, " n"], ...]
-    """Columns of the data. Random draws go by their order, so that the rows' order cannot matter."""
+    """Columns of the data. Random draws go by these, so that the rows' order cannot matter."""
 
     @staticmethod
     def of(data: Numbers, *, weights: Numbers | None = None, groups: Ids | None = None) -> "Sample":
@@ -78,7 +78,7 @@ class Sample:
         return jax.tree.map(lambda column: pad(column, size, 0), self)
 
     def fitted_to(self, array: Float[AnyArray, "rows ..."]) -> Float[AnyArray, "n ..."]:
-        """A column or table with a row for each of these, and zeros in those that are not complete."""
+        """An array padded as this is, with zeros in the rows that are not complete."""
         complete = self.complete[: len(array)]
         if not surely(complete):
             array = where(complete.reshape(-1, *[1] * (array.ndim - 1)), array, 0)
@@ -113,7 +113,7 @@ class Sample:
 def read_sample(
     labels: Labels, table: Any, weights: Any, groups: Any, complete: AnyArray
 ) -> Sample:
-    """A fit's `weights` and `groups`, which may name columns of `table`, in the order of `labels`."""
+    """A fit's `weights` and `groups`, which may name columns of `table`, in the curves' order."""
     weights = as_weights(companion(weights, table, labels, "weights"), len(labels))
     codes = group_codes(groups_of(groups, table, labels), len(labels))
     return Sample(where(complete, weights, 0), codes, complete, ())

@@ -109,7 +109,7 @@ def evenly_spaced(times: np.ndarray, max_gap: np.ndarray | None, length: int) ->
     ):
         return None
 
-    def padded(array: np.ndarray) -> np.ndarray:
+    def padded(array: np.ndarray) -> AnyArray:
         return pad(as_working(array), length, 0, axis=1)
 
     return Sampling(
@@ -118,7 +118,7 @@ def evenly_spaced(times: np.ndarray, max_gap: np.ndarray | None, length: int) ->
         starts=padded(elapsed == 0),
         elapsed=padded(elapsed),
         step=padded(np.where(elapsed == 0, spacing, elapsed)),
-        hole=np.zeros((1, length), np.int8),
+        hole=padded(np.zeros(times.shape, np.int8)),
         spacing=as_working(spacing),
         interval=as_working(spacing),
         jitter=as_working(0 * spacing),

@@ -56,6 +56,7 @@ class Exceedance(eqx.Module):
 
     Methods give shape `(n,)` for a scalar argument and `(n, m)` for m of them. A curve with no
     observed time gives NaN. Index with a slice, mask or array of positions to select curves.
+    Equations are those of the exceedance paper.
     """
 
     law: Law
@@ -146,13 +147,13 @@ class Exceedance(eqx.Module):
         array, cells = (as_working(x.reshape(len(x), -1)) for x in (array, cells))
         size = padded_length(array, 1)
         rows = pad(array, size, np.nan, axis=1), pad(cells, size, 0, axis=1)
-        result = Exceedance(*map_rows(_weighted_sample, rows, cost=size), labels)
-        if len(empty := missing(result.observed.duration)):
+        law, observed = map_rows(_weighted_sample, rows, cost=size)
+        if len(empty := missing(observed.duration)):
             warn(
                 f"The exceedance is NaN for {labels.name(empty)}: no value with any weight is "
                 "present."
             )
-        return result
+        return Exceedance(law, observed, labels)
 
     @property
     def duration(self) -> Float[Array, " n"]:
@@ -170,7 +171,7 @@ class Exceedance(eqx.Module):
         return self.labels.ids
 
     def survival(self, u: Numbers) -> Float[Array, "n *m"]:
-        """S(u), the share of observed time at or above u (eq. 13), exact for the interpolated curve."""
+        """S(u), the share of observed time at or above u: eq. 13, exact for the joined readings."""
         return self._evaluate(functionals.survival, as_thresholds(u, "u"))
 
     def cdf(self, u: Numbers) -> Float[Array, "n *m"]:
@@ -193,7 +194,7 @@ class Exceedance(eqx.Module):
         return self._evaluate(functionals.time_between, *ends)
 
     def quantile(self, q: Numbers) -> Float[Array, "n *m"]:
-        """Q(q), the least value that the curve is at or below for a share q of the time (eq. 14)."""
+        """Q(q), the least value that the curve is at or below for a share q of its time: eq. 14."""
         return self._evaluate(functionals.quantile, _as_levels(q, "q"))
 
     def density(self, u: Numbers, delta: Numbers | None = None) -> Float[Array, "n *m"]:
@@ -205,7 +206,7 @@ class Exceedance(eqx.Module):
         return self._evaluate(functionals.density, as_thresholds(u, "u"), *_as_delta(delta))
 
     def force_of_centrality(self, u: Numbers, delta: Numbers | None = None) -> Float[Array, "n *m"]:
-        """`density` / `survival`: how fast time above u falls as u rises (eq. 16). NaN where S(u) = 0."""
+        """`density` / `survival`, eq. 16: how fast time above u falls. NaN where S(u) = 0."""
         return self._evaluate(functionals.force, as_thresholds(u, "u"), *_as_delta(delta))
 
     def to_frame(self, u: Numbers, *, backend: str = "pandas") -> Frame:

@@ -131,7 +131,8 @@ def pool(exceedances: Exceedance, groups: Ids | str) -> Exceedance:
     members[filled] = np.argsort(codes, kind="stable")
     rows = take_rows((batch.law, batch.observed), members, len(batch))
     cost = sizes.max() * batch.law.width
-    return Exceedance(*map_rows(_end_to_end, (*rows, filled), cost=int(cost)), labels)
+    law, observed = map_rows(_end_to_end, (*rows, filled), cost=int(cost))
+    return Exceedance(law, observed, labels)
 
 
 def _end_to_end(group: tuple[Piecewise, Observed, Array]) -> tuple[Piecewise, Observed]:
@@ -199,7 +200,8 @@ def unless_crowded(curves: Curves, duration: AnyArray, task: str) -> AnyArray:
         lambda rows: (
             f"Many readings of {curves.labels.name(rows)} share a time but differ, so {task}. The "
             "times may lack their hour, or several records may share an id. If the readings are "
-            'replicates, `smooth` them, or count them with `exceedance(curves, interpolation="step")`.'
+            "replicates, `smooth` them, or count them with "
+            '`exceedance(curves, interpolation="step")`.'
         ),
     )
 

@@ -88,7 +88,8 @@ def bootstrap_band(
     """
     if not isinstance(fit, Fit):
         raise TypeError(
-            f"`fit` must be a Fréchet or an expectile fit, or another `Fit`, not {type(fit).__name__}."
+            "`fit` must be a Fréchet or an expectile fit, or another `Fit`, not "
+            f"{type(fit).__name__}."
         )
     chance, key = as_scalar(as_share(confidence, "confidence"), "confidence"), as_key(key)
     replicates = as_count(replicates, "replicates", max(draws_needed(chance), 2))

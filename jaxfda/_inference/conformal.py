@@ -81,8 +81,8 @@ def conformal_radius(
     radius = _radius(*rows, fit.sample, chance)
     if surely(radius == np.inf):
         warn(
-            f"The radius is infinite: this `confidence` needs at least {draws_needed(chance)} held-out "
-            "curves or groups that the fit can predict."
+            f"The radius is infinite: this `confidence` needs at least {draws_needed(chance)} "
+            "held-out curves or groups that the fit can predict."
         )
     return to_jax(radius)
 

@@ -60,7 +60,7 @@ def _evaluate(
         return found[0], found
 
     slopes, found = jax.jacfwd(errors, has_aux=True)(logs) if slope else (None, errors(logs)[1])
-    return Totals(*found, slopes)
+    return Totals(found[0], found[1], slopes)
 
 
 def robust_deviation(x: Float[Array, "n p"], weights: Float[Array, " n"]) -> Float[Array, " p"]:
@@ -92,7 +92,7 @@ def scan_then_minimise(error: HeldOutError, limits: SearchRange, *, kinked: bool
     """The bandwidths with the least error.
 
     Several bandwidths are scanned together and then one at a time. If the error is `kinked`, as a
-    compact kernel makes it, they are scanned again more finely, since a descent can stall on a ridge.
+    compact kernel makes it, they are scanned again more finely, as a descent can stall on a ridge.
     """
 
     def scan(state: _Scan) -> _Scan:
@@ -150,7 +150,7 @@ def _scan_step(state: _Scan, totals: Totals, limits: SearchRange, *, kinked: boo
     best, least = choose(error < state.least, (state.trial, error), (state.best, state.least))
     hopeless = jnp.all(state.trial > limits.costly) & (error > 1.02 * least)
     done = hopeless | (state.step >= plan(state.sweep, state.centre)[-1])
-    following = state.sweep + 1, 0, best
+    following = state.sweep + 1, 0 * state.step, best
     sweep, step, centre = choose(done, following, (state.sweep, state.step + 1, state.centre))
     moving, first, length, steps = plan(sweep, centre)
     trial = jnp.where(moving, first + length * step / steps, best)

@@ -11,6 +11,7 @@ from .._checks.arguments import as_count, as_finite, as_scalar, as_share, is_tab
 from .._checks.types import Numbers, Selector
 from .._data.curves import Curves
 from .._data.pairing import along_dimensions, index_of, labels_of, with_rows_of
+from .._runtime.arrays import take
 from .expectile import expectile
 from .losses import pinball_loss
 from .tail import expectile_regression
@@ -44,7 +45,7 @@ class Lagged:
 
     def __getitem__(self, rows: Selector) -> "Lagged":
         columns = (
-            None if x is None else x[rows]
+            None if x is None else take(x, rows)
             for x in (self.y, self.previous, self.days, self.site_index, self.sites)
         )
         return Lagged(self.curves[rows], *columns, self.horizon)  # pyright: ignore
@@ -110,7 +111,7 @@ def lagged_curves(
     window, horizon = as_count(window, "window", 2), as_count(horizon, "horizon", 1)
     if index_of(predictor) is not None or is_table(predictor):
         response = along_dimensions(response, predictor, "response")
-        sites = with_rows_of(sites, labels_of(predictor, len(predictor)), "sites")
+        sites = with_rows_of(sites, labels_of(predictor, np.shape(predictor)[0]), "sites")
     predictor, response = (
         np.atleast_2d(without_infinity(x, name))
         for x, name in ((predictor, "predictor"), (response, "response"))

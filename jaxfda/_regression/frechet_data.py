@@ -32,7 +32,7 @@ class QuantileSpace(NamedTuple):
     bounds: Bounds
 
     def project(self, quantiles: Float[Array, "k m"]) -> Float[Array, "k m"]:
-        """The nearest members, in L²: the minimisation in eqs. 18 and 20 of the exceedance paper."""
+        """The nearest members, in L², as in eqs. 18 and 20 of the exceedance paper."""
         spacing = jnp.gradient(self.levels) if len(self.levels) > 1 else jnp.ones(1)
         return project(quantiles, jnp.asarray(spacing)[None], self.bounds)
 

@@ -205,7 +205,7 @@ class FrechetFit(Fit):
         above = self.sample.fitted_to(
             ask(where(thresholds == thresholds, thresholds, 0).reshape(-1))
         )
-        total = self.data.duration if in_time else np.ones(len(above), above.dtype)
+        total = self.data.duration if in_time else as_working(np.ones(len(above)))
         averages = prepare_averages(self.smoother, self.sample, self.data.x, above, total)
         expected = self._over_points(_expect, (points,), averages, thresholds.reshape(-1))
         _warn_of_unreached(expected)

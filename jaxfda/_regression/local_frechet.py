@@ -131,7 +131,7 @@ def _tune(sample: Sample, data: FrechetData, space: QuantileSpace, *, kernel: Ke
 
 @compiled
 def _search_range(x: Array, weights: Array, *, kernel: Kernel) -> SearchRange:
-    """From windows that hold a handful of curves, to ones so wide that the fit is the global one."""
+    """From windows that hold a handful of curves, to ones so wide that the fit is global."""
     unit = robust_deviation(x, weights) * 5**-0.5 / kernel.deviation
     unit = unit[0] if len(unit) == 1 else unit
     return SearchRange.of(unit * 6 / jnp.sum(weights > 0), 16 * unit)

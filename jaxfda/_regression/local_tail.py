@@ -1,6 +1,6 @@
 """The local fit at one curve, eq. 6 of Laksaci et al. (2023): its prediction and held-out loss."""
 
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
@@ -60,7 +60,7 @@ def predict_at(
         squared_radius = window.bandwidth**2
     else:
         squared_radius = kth_smallest(near.squared, window.neighbours)
-        sound &= count_true(sample.weights > 0) >= window.neighbours
+        sound &= count_true(sample.weights > 0) >= cast(Array, window.neighbours)
     weights = kernel_weights(near, squared_radius, method.kernel, window.bandwidth is None)
     predictions, converged = _solve(near, weights, levels, method.quantile, method.optimizer.value)
     valid = sound & (weights.sum() > 0) & (levels.above > 0)

@@ -87,7 +87,7 @@ class Training(NamedTuple):
 
     @property
     def search_cost(self) -> int:
-        """A user's functions take each pair of curves whole. The built-in ones add up as they go."""
+        """A user's functions take each pair of curves whole; built-in ones add up as they go."""
         values = self.points.values
         return len(self.y) * (1 if values is None else 1 + len(values) // 8)
 
@@ -107,7 +107,7 @@ class Neighbourhood(NamedTuple):
 def neighbourhood(
     training: Training, query: Points, weights: Float[Array, " n"], count: Any, capacity: int
 ) -> Neighbourhood:
-    """At least the `count` nearest curves of any weight, in `capacity` slots; or all, if they fit."""
+    """At least the `count` nearest curves of any weight, in `capacity` slots; or else all."""
     geometry, points, y, typical_size = training
     squared = jnp.where(weights > 0, geometry.squared_distances(points, query), jnp.inf)
     overflowed = jnp.array(False)

@@ -11,7 +11,7 @@ from .._math.least_squares import orthonormalise, rank_tolerance
 
 
 class Problem(NamedTuple):
-    """Weights sum to 1, the regressors are orthonormal under them, and the response has unit spread.
+    """Weights sum to 1, regressors are orthonormal under them, and the response has unit spread.
 
     So no solver, and no user's learning rate, depends on the data's units.
     """

@@ -134,7 +134,7 @@ def _jittered(response: Array, used: Array) -> tuple[Array, Array]:
 def _approach(
     problem: Problem, level: Level, start: Array, optimizer: optax.GradientTransformation
 ) -> Array:
-    """Where a user's optimiser gets to. It cannot land on a vertex, so the walk goes on from there."""
+    """Where a user's optimiser gets to. It cannot land on a vertex, so the simplex goes on."""
 
     def loss(coefficients: Array) -> Array:
         return _objective(problem.residuals(coefficients), problem.weights, level)

@@ -27,7 +27,8 @@ class SpatialKernel(NamedTuple):
     def of(kernel: str, distance: str) -> "SpatialKernel":
         if distance not in ("euclidean", "great_circle"):
             raise ValueError(
-                f"The distance between sites must be 'euclidean' or 'great_circle', not {distance!r}."
+                "The distance between sites must be 'euclidean' or 'great_circle', not "
+                f"{distance!r}."
             )
         return SpatialKernel(as_kernel(kernel), distance == "great_circle")
 
@@ -67,7 +68,8 @@ class SpatialKernel(NamedTuple):
         array = self.as_sites(in_curve_order(sites, labels, "sites"), count)
         if len(array) != len(labels):
             raise ValueError(
-                f"`sites` must have a row for each of the {len(labels)} curves, but has {len(array)}."
+                f"`sites` must have a row for each of the {len(labels)} curves, but has "
+                f"{len(array)}."
             )
         return array
 

@@ -1,7 +1,6 @@
 """Run a user's function of an index on many indices, a batch at a time, on every device."""
 
 import functools
-import math
 import time
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -31,11 +30,10 @@ class Batches:
     def __init__(self, function: Callable[[Array], PyTree], count: int, size: int | None = None):
         self.function, self.count = Traced.of(function, np.uint32(0)), count
         self.cost = self.function.cost
-        if size is None:
-            budget = _CPU_BUDGET if on_cpu() else _ACCELERATOR_BUDGET
-            size = min(2 ** int(math.log2(max(budget / self.cost, 1))), 2**16)
+        budget = _CPU_BUDGET if on_cpu() else _ACCELERATOR_BUDGET
+        fitting = min(power_of_two(budget // self.cost // 2 + 1), 2**16)
         # A short run needs no more than its share on each device.
-        self.size = min(size, power_of_two(-(-count // len(devices()))))
+        self.size = min(size or fitting, power_of_two(-(-count // len(devices()))))
 
     @property
     def is_traced(self) -> bool:

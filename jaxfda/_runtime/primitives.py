@@ -1,4 +1,4 @@
-"""Stand-ins for array operations that XLA runs slowly on a CPU. `docs/design.md` has the figures."""
+"""Stand-ins for array operations that XLA runs slowly on a CPU. `docs/design.md` has figures."""
 
 import math
 from collections.abc import Callable

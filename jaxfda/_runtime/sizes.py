@@ -16,12 +16,12 @@ def standard_size(size: int) -> int:
     return -(-size // step) * step
 
 
-def padded_length(array: AnyArray, axis: int, length: int | None = None) -> int:
+def padded_length(array: AnyArray, axis: int, length: int = 0) -> int:
     """What to pad an axis to, or what to if it had this `length`.
 
     Only small concrete arrays on the host are worth padding.
     """
-    length = array.shape[axis] if length is None else length
+    length = length or array.shape[axis]
     small = array.size // array.shape[axis] * length <= _LARGEST_PADDED
     return standard_size(length) if small and isinstance(on_host(array), np.ndarray) else length
 

@@ -141,17 +141,14 @@ def _locate(row: tuple[Sampling, Precise | None], *, method: LocalPolynomial) ->
 
 def _sharing_weights(batch: Batch, windows: Windows, bounds: Bounds, **options: Any) -> Outcome:
     """Curves with the same readings present, whose fits are one weighted sum of their values."""
-    common, windows = take_rows(
-        (batch._replace(curves=Curve(None, batch.curves.sampling)), windows), 0
-    )  # pyright: ignore[reportArgumentType]
-    return _fit_rows(batch.curves.values, common, windows, bounds, **options)
+    return _fit_rows(batch.curves.values, *take_rows((batch, windows), 0), bounds, **options)
 
 
 def _sharing_kernel(
     batch: Batch, _: None, bounds: Bounds, *, finish: Callable, method: LocalPolynomial
 ) -> Outcome:
     """Curves with their own holes in shared times. Any with a short window are redone alone."""
-    (values, sampling), bandwidth, _ = batch
+    (values, sampling), bandwidth = batch[:2]
     complete = without_holes(take_rows(sampling, 0))
     common = Batch(Curve(values, complete), bandwidth[0])
     present, options = (

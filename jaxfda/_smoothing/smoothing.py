@@ -1,7 +1,7 @@
 """Local polynomial smoothing of a batch of curves."""
 
 import numbers
-from typing import Any
+from typing import Any, cast
 
 import jax.numpy as jnp
 import numpy as np
@@ -71,7 +71,7 @@ def smooth(
         targets = targets.map(lambda part: pad(part, size, np.nan, axis=1))
     if bandwidth is None:
         bandwidth = select_bandwidth(curves, kernel=kernel, degree=degree).value
-    chosen = as_bandwidth(bandwidth, curves)
+    chosen = as_bandwidth(cast(Duration, bandwidth), curves)
     batch = Batch(curves.rows(), chosen.reshape(-1), targets)
 
     fitted, usage, stretches = fit_batch(batch, bounds, finish=fitted_values, method=method)
