@@ -18,13 +18,14 @@ plugins:
             show_root_heading: true
             show_root_full_path: false
             show_source: false
-            filters: ["!^_", "!^(at|residuals|reweighted|prepare|learn)$"]
+            filters: ["!^_", "!^(at|residuals|read_sites|rows|width|learn)$"]
 nav:
   - Quick start: index.md
   - questions.md
   - data.md
   - expectiles.md
   - uncertainty.md
+  - own-estimator.md
   - monte-carlo.md
   - methods.md
   - simulations.md

@@ -2,12 +2,14 @@
 them.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+from jaxtyping import Array, PRNGKeyArray
 
 from ._checks.arguments import as_array, as_finite, as_numbers, as_positive, one_each
+from ._checks.types import Frame, Ids, Numbers, Times
 from ._data.curves import Curves, as_curves
 from ._data.labels import as_keys, factorise
 from ._data.pairing import in_curve_order, matching_order
@@ -62,9 +64,9 @@ def curves(observed: Curves, smoothed: Curves | None = None, *, ax: "Axes | None
 
 def exceedance(
     exceedances: Exceedance,
-    u: Any = None,
+    u: Numbers | None = None,
     *,
-    by: Any = None,
+    by: Ids | None = None,
     label: str | None = None,
     ax: "Axes | None" = None,
 ) -> "Axes":
@@ -84,9 +86,9 @@ def exceedance(
 
 def density(
     exceedances: Exceedance,
-    u: Any = None,
+    u: Numbers | None = None,
     *,
-    by: Any = None,
+    by: Ids | None = None,
     label: str | None = None,
     ax: "Axes | None" = None,
 ) -> "Axes":
@@ -96,9 +98,9 @@ def density(
 
 def force_of_centrality(
     exceedances: Exceedance,
-    u: Any = None,
+    u: Numbers | None = None,
     *,
-    by: Any = None,
+    by: Ids | None = None,
     label: str | None = None,
     ax: "Axes | None" = None,
 ) -> "Axes":
@@ -113,11 +115,11 @@ def force_of_centrality(
 
 def threshold_exceedance(
     fit: FrechetFit,
-    x: Any,
-    u: Any,
+    x: Numbers | Frame,
+    u: Numbers,
     *,
     expected: bool = False,
-    key: Any = None,
+    key: PRNGKeyArray | None = None,
     confidence: float = 0.95,
     label: str = "x",
     ax: "Axes | None" = None,
@@ -148,11 +150,9 @@ def threshold_exceedance(
     along = as_finite(varying[0], "x")
 
     def statistic(fit: FrechetFit) -> Any:
-        return (
-            fit.expected_time_above(x, thresholds)
-            if expected
-            else fit.predict(x).time_above(thresholds)
-        )
+        if expected:
+            return fit.expected_time_above(x, thresholds)
+        return fit.predict(x).time_above(thresholds)
 
     lines = ax.plot(along, statistic(fit))
     if key is not None:
@@ -183,11 +183,11 @@ def tuning(tuned: Tuned, *, ax: "Axes | None" = None) -> "Axes":
 
 
 def sensitivity(
-    result: Callable[[float], Any],
-    bandwidths: Any,
+    result: Callable[[float], Numbers],
+    bandwidths: Numbers,
     *,
-    chosen: Any = None,
-    labels: Any = None,
+    chosen: float | Array | None = None,
+    labels: Sequence[str] | None = None,
     ax: "Axes | None" = None,
 ) -> "Axes":
     """How a result depends on the bandwidth.
@@ -212,7 +212,12 @@ def sensitivity(
 
 
 def expectile_fan(
-    x: Any, predictions: Any, levels: Any, *, observed: Any = None, ax: "Axes | None" = None
+    x: Times,
+    predictions: Numbers,
+    levels: Numbers,
+    *,
+    observed: Numbers | None = None,
+    ax: "Axes | None" = None,
 ) -> "Axes":
     """Predictions at several levels, shaded between the outer pairs.
 
@@ -238,15 +243,11 @@ def expectile_fan(
     ]
     names = [f"{levels[k]:g} to {levels[-1 - k]:g}" for k in range(pairs)]
     if len(levels) % 2:
-        drawn, names = (
-            drawn + ax.plot(x[order], fan[:, pairs], color="navy"),
-            [*names, f"{levels[pairs]:g}"],
-        )
+        drawn = drawn + ax.plot(x[order], fan[:, pairs], color="navy")
+        names = [*names, f"{levels[pairs]:g}"]
     if observed is not None:
-        drawn, names = (
-            drawn + ax.plot(x, np.asarray(observed), ".", color="black", markersize=4),
-            [*names, "observed"],
-        )
+        drawn = drawn + ax.plot(x, np.asarray(observed), ".", color="black", markersize=4)
+        names = [*names, "observed"]
     _legend(ax, drawn, names)
     ax.set(ylabel="Response")
     return ax
@@ -263,11 +264,7 @@ def backtests(results: Mapping[str, Backtest], *, ax: "Axes | None" = None) -> "
 
 
 def _axes(ax: "Axes | None") -> "Axes":
-    return (
-        import_extra("matplotlib.pyplot", "plot").subplots(layout="constrained")[1]
-        if ax is None
-        else ax
-    )
+    return ax or import_extra("matplotlib.pyplot", "plot").subplots(layout="constrained")[1]
 
 
 def _plain(text: Any) -> str:
@@ -282,23 +279,14 @@ def _legend(ax: "Axes", artists: list[Any], names: Any, title: str | None = None
     )
 
 
-def _lines(batch: Curves) -> list[tuple[np.ndarray, np.ndarray]]:
+def _lines(batch: Curves) -> list[tuple[np.ndarray, ...]]:
     """Each curve's times and values, with a NaN at every gap."""
-    rows = zip(
-        *np.broadcast_arrays(
-            batch.sampling.times.value,
-            batch.rows().values,
-            batch.sampling.present,
-            batch.sampling.breaks(True),
-        ),
-        strict=True,
-    )
+    values, sampling = batch.rows()
+    columns = sampling.times.value, values, sampling.present, sampling.breaks(True)
+    rows = zip(*np.broadcast_arrays(*columns), strict=True)
     return [
-        (
-            np.insert(times[present], np.flatnonzero(starts[present]), np.nan),
-            np.insert(values[present], np.flatnonzero(starts[present]), np.nan),
-        )
-        for times, values, present, starts in rows
+        tuple(np.insert(x[present], np.flatnonzero(starts[present]), np.nan) for x in line)
+        for *line, present, starts in rows
     ]
 
 
@@ -316,23 +304,11 @@ def _by_threshold(
         ends = np.asarray(batch.quantile([0.001, 0.999]))
         u = np.linspace(np.nanmin(ends), np.nanmax(ends), 300)
     u = np.asarray(as_finite(u, "u"))
-    lines = ax.plot(
-        u,
-        np.asarray(function(batch, u)).T,
-        color="C0",
-        linewidth=1.2,
-        alpha=1 if len(batch) <= 30 else 0.6,
-    )
+    alpha = 1 if len(batch) <= 30 else 0.6
+    lines = ax.plot(u, np.asarray(function(batch, u)).T, color="C0", linewidth=1.2, alpha=alpha)
     if by is not None:
-        _colour(
-            ax,
-            lines,
-            np.asarray(
-                one_each(as_array(in_curve_order(by, batch.labels, "by"), "by"), len(batch), "by")
-            ),
-            label,
-            declared_order(by),
-        )
+        paired = one_each(as_array(in_curve_order(by, batch.labels, "by"), "by"), len(batch), "by")
+        _colour(ax, lines, np.asarray(paired), label, declared_order(by))
     ax.set(xlabel="Threshold", ylabel=name)
     return ax
 

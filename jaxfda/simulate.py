@@ -15,12 +15,12 @@ from ._checks.arguments import (
     as_count,
     as_finite,
     as_key,
+    as_non_negative,
     as_numbers,
     as_positive,
     as_scalar,
     as_share,
     check_size,
-    require,
 )
 from ._checks.types import Numbers
 from ._data.curves import Curves
@@ -102,16 +102,12 @@ class SimulatedRegression(eqx.Module):
         The mean is taken over 1,024 fixed draws with exact first and second moments.
         """
         x = as_working(as_finite(x, "x").reshape(-1))
-        return Exceedance.from_quantiles(
-            map_rows(
-                _mean_quantiles,
-                x,
-                cost=_POPULATION * _FINE_POINTS,
-                design=self.design,
-                setting=self.setting,
-            ),
-            graded_levels(),
-        )
+        options = {
+            "cost": _POPULATION * _FINE_POINTS,
+            "design": self.design,
+            "setting": self.setting,
+        }
+        return Exceedance.from_quantiles(map_rows(_mean_quantiles, x, **options), graded_levels())
 
 
 class SimulatedSpatial(eqx.Module):
@@ -215,30 +211,16 @@ def spatial(
     length = as_working(
         as_scalar(as_positive(correlation_length, "correlation_length"), "correlation_length")
     )
-    values, *rest = _draw_spatial(
-        as_key(key),
-        noise,
-        length,
-        as_working(as_scalar(as_finite(trend, "trend"), "trend")),
-        n=n,
-        points=points,
-    )
+    size = as_working(as_scalar(as_finite(trend, "trend"), "trend"))
+    values, *rest = _draw_spatial(as_key(key), noise, length, size, n=n, points=points)
     return SimulatedSpatial(_on_unit_grid(values), *to_jax(rest))
 
 
 def _checked(n: int, points: int, noise: Numbers) -> tuple[int, int, Array]:
     n, points = as_count(n, "n", 1), as_count(points, "points", 2)
-    check_size(
-        (n, max(points, _FINE_POINTS)),
-        "The simulated curves",
-        "Use `monte_carlo` over smaller samples.",
-    )
-    noise = require(
-        as_scalar(as_numbers(noise, "noise"), "noise"),
-        lambda x: (x >= 0) & (x < np.inf),
-        "noise",
-        "non-negative",
-    )
+    shape = n, max(points, _FINE_POINTS)
+    check_size(shape, "The simulated curves", "Use `monte_carlo` over smaller samples.")
+    noise = as_non_negative(as_scalar(as_numbers(noise, "noise"), "noise"), "noise")
     return n, points, as_working(noise)
 
 
@@ -246,14 +228,8 @@ def _simulate(
     key: Array, n: int, points: int, noise: Numbers, design: str | None, setting: int
 ) -> tuple[Curves, Curves, Array]:
     n, points, noise = _checked(n, points, noise)
-    observed, truth, x = _draw(
-        as_key(key),
-        noise,
-        n=n,
-        points=points,
-        design=design,
-        setting=as_count(setting, "setting", 1, 2),
-    )
+    key, setting = as_key(key), as_count(setting, "setting", 1, 2)
+    observed, truth, x = _draw(key, noise, n=n, points=points, design=design, setting=setting)
     return _on_unit_grid(observed), _on_unit_grid(truth), to_jax(x)
 
 
@@ -280,22 +256,15 @@ def _latent(
     draws: Float[Array, "n 1+K"], x: Array, points: int, design: str | None, setting: int
 ) -> Float[Array, "n points"]:
     angle, eigenvalues = 2 * np.pi * np.linspace(0, 1, points), _EIGENVALUES[setting]
-    mean = (
-        _BASELINES[design, setting]
-        + 2 * np.sin(angle)
-        + (setting == 1) * (np.sin(2 * angle) + 0.5 * np.cos(3 * angle))
-    )
+    ripple = (setting == 1) * (np.sin(2 * angle) + 0.5 * np.cos(3 * angle))
+    mean = _BASELINES[design, setting] + 2 * np.sin(angle) + ripple
     if design is None:
         scale = jnp.ones(len(draws))
     elif design == "global":
         scale = 1 + 5 * x + 0.5**0.5 * draws[:, 0]
     else:
-        scale = (
-            10
-            + 5 * x
-            + (2 * x**1.5 if setting == 1 else -3 * x**2 + 2 * x**3)
-            + 0.5**0.5 * draws[:, 0]
-        )
+        bend = 2 * x**1.5 if setting == 1 else -3 * x**2 + 2 * x**3
+        scale = 10 + 5 * x + bend + 0.5**0.5 * draws[:, 0]
     shapes = np.vstack(
         [mean, np.sqrt(eigenvalues)[:, None] * _eigenfunctions(points, len(eigenvalues))]
     )
@@ -316,11 +285,8 @@ def _draw(
     else:
         x = jax.random.uniform(for_x, (n,), jnp.float32, 1, 5).astype(float)
     uneven = design is None and setting == 1
-    deviation = (
-        noise * np.sqrt(1.5 + np.sin(4 * np.pi * np.linspace(0, 1, points)))
-        if uneven
-        else noise[None]
-    )
+    variance = 1.5 + np.sin(4 * np.pi * np.linspace(0, 1, points)) if uneven else np.ones(1)
+    deviation = noise * np.sqrt(variance)
     observed = _latent(draws, x, points, design, setting) + deviation[None] * _normal(
         for_noise, (n, points)
     )
@@ -357,10 +323,8 @@ def _draw_spatial(
     values = shift[:, None] + contract(
         "kn,kt->nt", fields[:3], _eigenfunctions(points, 3) / np.arange(1, 4)[:, None]
     )
-    mean, deviation = (
-        shift + jnp.sin(fields[0]) + fields[1] / 2,
-        noise * (0.5 + jax.nn.sigmoid(fields[0])),
-    )
+    mean = shift + jnp.sin(fields[0]) + fields[1] / 2
+    deviation = noise * (0.5 + jax.nn.sigmoid(fields[0]))
     return values, mean + deviation * fields[3], sites, mean, deviation
 
 

@@ -68,5 +68,17 @@ def one_of_two_processes(address, process, path):
         )
 
 
+def with_persistent_cache(folder):
+    """Prints how many programs were compiled and how many were found in the cache."""
+    jax.config.update("jax_compilation_cache_dir", folder)
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+    events = []
+    jax.monitoring.register_event_listener(lambda event, **_: events.append(event))
+    data = fda.datasets.fort_collins()
+    fit = fda.global_frechet(data.year, fda.exceedance(fda.smooth(data.average)))
+    fda.bootstrap_band(fit, lambda fit: fit.expected_survival([1950], 70), jax.random.key(0))
+    print(*(sum(x.endswith(kind) for x in events) for kind in ("cache_misses", "cache_hits")))
+
+
 if __name__ == "__main__":
     globals()[sys.argv[1]](*sys.argv[2:])

@@ -58,11 +58,8 @@ def with_summaries_fixed(terms: Any, frame: Any) -> tuple[Any, dict[str, Any], d
         originals[text] = factor.expr
         return Factor(text, eval_method="python")
 
-    return (
-        formulaic.SimpleFormula([Term(map(fixed, term.factors)) for term in terms]),
-        summaries,
-        originals,
-    )
+    terms = [Term(map(fixed, term.factors)) for term in terms]
+    return formulaic.SimpleFormula(terms), summaries, originals
 
 
 def _parse(expression: str) -> tuple[ast.AST, dict[str, str]]:

@@ -141,10 +141,9 @@ class Coding:
                     "leave those curves out."
                 )
             if categories is None:
+                dated = values.dtype.kind in "mM"
                 columns[name] = (
-                    as_times(values, name, None)[0]
-                    if values.dtype.kind in "mM"
-                    else as_numbers(values, name)
+                    as_times(values, name, None)[0] if dated else as_numbers(values, name)
                 )
                 continue
             values = as_keys(values)

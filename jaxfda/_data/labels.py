@@ -130,11 +130,7 @@ def names_of(labels: Any) -> tuple[str, ...]:
     if frames.is_pandas_dataframe(labels):
         names = tuple(labels.columns)
     else:
-        names = (
-            tuple(labels.names)
-            if frames.is_pandas_index(labels)
-            else (getattr(labels, "name", None),)
-        )
+        names = labels.names if frames.is_pandas_index(labels) else [getattr(labels, "name", None)]
     return tuple(map(str, names)) if all(name and isinstance(name, str) for name in names) else ()
 
 

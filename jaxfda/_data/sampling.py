@@ -140,11 +140,8 @@ def _find_gaps(times: Precise, present: Array, max_gap: Array | None) -> Samplin
         sampling, regular, dense = map_rows(_gaps_of_one, rows, cost=2 * length)
         if max_gap is not None or len(regular) == 1:
             return sampling
-        return either(
-            regular.all() | ~dense.any(),
-            lambda: sampling,
-            lambda: _on_common_clock(sampling, regular, dense),
-        )
+        clear = regular.all() | ~dense.any()
+        return either(clear, lambda: sampling, lambda: _on_common_clock(sampling, regular, dense))
 
     if times.shape[0] > 1:
         return each(rows)

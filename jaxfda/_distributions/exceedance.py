@@ -254,14 +254,8 @@ def _evaluate(
         flat[0]
     )
     repeats = -(-len(flat[0]) // BLOCK) if soft or not inverts else 1
-    found = map_rows(
-        functionals.evaluate,
-        batch.rows(),
-        flat,
-        cost=cost,
-        repeats=repeats * 8**soft,
-        functional=functional,
-    )
+    options = {"cost": cost, "repeats": repeats * (8 if soft else 1), "functional": functional}
+    found = map_rows(functionals.evaluate, batch.rows(), flat, **options)
     return found.reshape(len(batch), *shape)
 
 

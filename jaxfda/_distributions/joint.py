@@ -128,11 +128,8 @@ def _overlap(pieces: list[_Pieces], owner: int) -> tuple[Array, Array, Array]:
         def begun(k: Array, other: _Pieces = other) -> Array:
             return (at(other.length, k) > 0) & (other.begin.at(k) - begin <= 0)
 
-        count = (
-            jnp.arange(len(other.length)) + 1
-            if index == owner
-            else bisect(begun, len(other.length), begin.shape)
-        )
+        size = len(other.length)
+        count = jnp.arange(size) + 1 if index == owner else bisect(begun, size, begin.shape)
         piece = jax.tree.map(lambda x, count=count: at(x, count - 1), other)
         elapsed = begin - piece.begin
         # An interval that begins with several pieces belongs to the first of their variables.
@@ -142,12 +139,8 @@ def _overlap(pieces: list[_Pieces], owner: int) -> tuple[Array, Array, Array]:
 
     def values(offset: Any) -> Array:
         shares = [(p, jnp.clip(ratio(elapsed + offset, p.length), 0, 1)) for p, elapsed, _ in found]
-        return jnp.stack(
-            [
-                jnp.where(share < 1, p.start + share * (p.end - p.start), p.end)
-                for p, share in shares
-            ]
-        )
+        lines = [jnp.where(x < 1, p.start + x * (p.end - p.start), p.end) for p, x in shares]
+        return jnp.stack(lines)
 
     return length, values(0), values(length)
 

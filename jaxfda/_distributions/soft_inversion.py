@@ -21,11 +21,8 @@ def _soft_cdf(segments: Segments, temperature: Array, thresholds: Array) -> Arra
 
 
 def _with_density(segments: Segments, temperature: Array, thresholds: Array) -> tuple[Array, Array]:
-    return jax.jvp(
-        functools.partial(_soft_cdf, segments, temperature),
-        (thresholds,),
-        (jnp.ones_like(thresholds),),
-    )
+    cdf = functools.partial(_soft_cdf, segments, temperature)
+    return jax.jvp(cdf, (thresholds,), (jnp.ones_like(thresholds),))
 
 
 def smooth_quantiles(

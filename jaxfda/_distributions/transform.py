@@ -115,17 +115,11 @@ def pool(exceedances: Exceedance, groups: Ids | str) -> Exceedance:
         )
     codes, ids = factorise(companion(groups, None, batch.labels, "groups"), len(batch), "groups")
     named = isinstance(groups, str)
-    labels = (
-        Labels(ids, batch.labels.origin, (groups,))
-        if named
-        else Labels(ids, "given", names_of(groups))
-    )
+    origin, names = (batch.labels.origin, (groups,)) if named else ("given", names_of(groups))
+    labels = Labels(ids, origin, names)
     sizes = np.bincount(codes)
-    check_size(
-        (len(ids), sizes.max() * batch.law.width),
-        "The pooled curves",
-        "Pool the largest groups apart.",
-    )
+    shape = len(ids), sizes.max() * batch.law.width
+    check_size(shape, "The pooled curves", "Pool the largest groups apart.")
     filled = np.arange(sizes.max()) < sizes[:, None]
     members = np.zeros(filled.shape, int)
     members[filled] = np.argsort(codes, kind="stable")

@@ -166,11 +166,8 @@ def _summarise(
             spread * jnp.sqrt(degrees / (degrees - 2)), root(variance * (count - 1) / count)
         )
     error = jnp.where(jnp.isfinite(centre + confidence) & (count > 1), spread * unit, jnp.nan)
-    margin = jnp.where(
-        critical < jnp.inf,
-        _student(jnp.nan_to_num(critical, posinf=0), degrees) * error,
-        jnp.inf + error,
-    )
+    student = _student(jnp.nan_to_num(critical, posinf=0), degrees)
+    margin = jnp.where(critical < jnp.inf, student * error, jnp.inf + error)
     lower, upper, error = map(unflatten, (centre - margin, centre + margin, error))
     band = Band(estimate, lower, upper, error, failed.any(1).sum())
     return band, jnp.nanmedian(jnp.where(unit > 0, degrees, jnp.nan))

@@ -133,10 +133,8 @@ class Checkpoint:
             raise ValueError(
                 _refusal(self.path, "is another study's: `fn` or its data have changed")
             )
-        self.stored, self.is_trusted = (
-            len(self.arrays[0]),
-            comparable and header["program"] is not None,
-        )
+        self.stored = len(self.arrays[0])
+        self.is_trusted = comparable and header["program"] is not None
 
 
 def _file(path: str | os.PathLike[str]) -> Path:

@@ -73,11 +73,8 @@ def conformal_radius(
     codes = None if groups is None else group_codes(groups, len(batch))
     distances = wasserstein(predicted, batch)
     size = padded_length(distances, 0)
-    rows = (
-        pad(distances, size, 0),
-        pad(batch.observed.duration, size, np.nan),
-        None if codes is None else pad(codes, size, 0),
-    )
+    codes = None if codes is None else pad(codes, size, 0)
+    rows = pad(distances, size, 0), pad(batch.observed.duration, size, np.nan), codes
     radius = _radius(*rows, fit.sample, chance)
     if surely(radius == np.inf):
         warn(
@@ -109,22 +106,15 @@ def conformal_band(
         [0.3, 0.7]
     """
     batch, thresholds = as_exceedance(prediction, "prediction"), as_thresholds(u, "u")
-    radius = require(
-        as_scalar(as_numbers(radius, "radius"), "radius"),
-        lambda r: r >= 0,
-        "radius",
-        "non-negative",
-    )
+    distance = as_scalar(as_numbers(radius, "radius"), "radius")
+    distance = as_working(require(distance, lambda r: r >= 0, "radius", "non-negative"))
     check_size(
         (len(batch), *thresholds.shape), "The band", "Ask about fewer curves or thresholds at once."
     )
     cost = (batch.law.width + len(_EDGES)) * min(thresholds.size, BLOCK)
     repeats = -(-thresholds.size // BLOCK)
-    return to_jax(
-        map_rows(
-            _extremes, batch.rows(), as_working(radius), thresholds, cost=cost, repeats=repeats
-        )
-    )
+    edges = map_rows(_extremes, batch.rows(), distance, thresholds, cost=cost, repeats=repeats)
+    return to_jax(edges)
 
 
 @compiled

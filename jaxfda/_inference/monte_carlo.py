@@ -5,7 +5,6 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
-import jax.core
 import numpy as np
 from jax.experimental import multihost_utils
 from jaxtyping import Array, PRNGKeyArray, PyTree
@@ -77,13 +76,8 @@ def replicate(
     results, leader = batches.allocate(), jax.process_index() == 0
     done = 0 if checkpoint is None else _restore(checkpoint, results)
     hidden = (None if progress is None else not progress) if leader else True
-    options = {
-        "total": batches.count,
-        "initial": done,
-        "disable": hidden,
-        "delay": progress is None,
-    }
-    with tqdm(desc="Replicates", **options) as bar:
+    options = {"total": batches.count, "disable": hidden, "delay": progress is None}
+    with tqdm(desc="Replicates", initial=done, **options) as bar:
         try:
             for stop in batches.fill(results, done):
                 if checkpoint is not None:

@@ -113,11 +113,8 @@ def _scores(
     leverage = ratio(overlap.sum(0), sample.group_sums(jnp.sum(extra**2, 0)))
     directions = extra / jnp.sqrt(1 - jnp.minimum(leverage, 0.9))[None, sample.groups]
     negligible = (10 * epsilon()) ** 2 * jnp.sum((data.quantiles * scale) ** 2)
-    return (
-        jnp.where(basis.independent.all(), statistic, jnp.nan),
-        (directions, residuals),
-        negligible,
-    )
+    statistic = jnp.where(basis.independent.all(), statistic, jnp.nan)
+    return statistic, (directions, residuals), negligible
 
 
 @compiled

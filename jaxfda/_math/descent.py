@@ -85,11 +85,8 @@ class Minimiser(NamedTuple):
             history = jax.tree.map(
                 lambda past, now: past.at[best.steps].set(now), best.history, found
             )
-        return DescentState(
-            following,
-            memory,
-            Minimum(*found, done & jnp.isfinite(found[1]), best.steps + 1, history),
-        )
+        best = Minimum(*found, done & jnp.isfinite(found[1]), best.steps + 1, history)
+        return DescentState(following, memory, best)
 
     def unfinished(self, state: DescentState) -> Array:
         point, _, best = state

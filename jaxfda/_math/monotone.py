@@ -1,6 +1,5 @@
 """The least-squares projection onto non-decreasing sequences."""
 
-import equinox.internal as eqxi
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -10,6 +9,7 @@ from .._checks.arguments import Bounds, as_bounds, as_positive, without_infinity
 from .._checks.types import Numbers
 from .._runtime.arrays import AnyArray, as_working, on_cpu, to_jax
 from .._runtime.chunks import map_chunks
+from .._runtime.compiling import most_steps
 from .._runtime.primitives import at, count_true, running_count, shifted
 from .._runtime.sizes import pad, padded_length, trim
 from .ordering import positions
@@ -88,7 +88,7 @@ def _pool(values: Array, weights: Array) -> Array:
         rows = [jnp.take(x, picked, 0, mode="clip") if len(x) > 1 else x for x in (result, weights)]
         return result.at[picked].set(_pool_adjacent_violators(*rows), mode="drop")
 
-    steps = eqxi.unvmap_max(-(-pending.sum() // group))
+    steps = most_steps(-(-pending.sum() // group))
     return values if length == 1 else jax.lax.fori_loop(0, steps, fix, values)
 
 

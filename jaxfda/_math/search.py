@@ -139,12 +139,8 @@ def _scan_step(state: _Scan, totals: Totals, limits: SearchRange, *, kinked: boo
         moving, reach, stride = (column[sweep] for column in plans)
         first = jnp.maximum(limits.start, centre - reach)
         length = jnp.minimum(limits.upper, centre + reach) - first
-        return (
-            moving,
-            first,
-            length,
-            jnp.clip(jnp.round(jnp.nan_to_num(length.max()) / stride), 1, 40),
-        )
+        steps = jnp.round(jnp.nan_to_num(length.max()) / stride)
+        return moving, first, length, jnp.clip(steps, 1, 40)
 
     error = ratio(totals.error, totals.weight, jnp.nan)
     best, least = choose(error < state.least, (state.trial, error), (state.best, state.least))

@@ -174,11 +174,8 @@ class LogSearch(NamedTuple):
         return LogSearch(Minimiser(chosen, finished, max_steps, constrain, record=True), low, high)
 
     def evaluation(self, point: PyTree, loss: Array, gradient: PyTree) -> Evaluation:
-        return (
-            loss,
-            jax.tree.map(_along_bounds, gradient, point, self.low, self.high),
-            {"loss": loss},
-        )
+        gradient = jax.tree.map(_along_bounds, gradient, point, self.low, self.high)
+        return loss, gradient, {"loss": loss}
 
     def result(self, found: Minimum) -> Tuned:
         edges = jax.tree.map(

@@ -140,15 +140,8 @@ def lagged_curves(
     latest = np.maximum.accumulate(np.where(np.isnan(response), 0, np.arange(response.shape[1])), 1)
     curves = Curves.from_grid(windows[site, start], np.arange(-first, 1 - horizon), max_gap=np.inf)
     previous = response[site, latest[site, days - horizon]]
-    return Lagged(
-        curves,
-        response[site, days],
-        previous,
-        days,
-        site,
-        None if sites is None else sites[site],
-        horizon,
-    )
+    places = None if sites is None else sites[site]
+    return Lagged(curves, response[site, days], previous, days, site, places, horizon)
 
 
 def regression_forecaster(
@@ -180,14 +173,8 @@ def regression_forecaster(
         elapsed = past.days - past.days.min()
         blocks = elapsed // max(min(past.curves.values.shape[1], (elapsed.max() + 1) // 4), 1)
         sites, new_sites = (past.sites, today.sites) if detrend else (None, None)
-        fit = regress(
-            past.curves,
-            past.y - past.previous if change else past.y,
-            level,
-            sites=sites,
-            groups=blocks,
-            **options,
-        )
+        y = past.y - past.previous if change else past.y
+        fit = regress(past.curves, y, level, sites=sites, groups=blocks, **options)
         return np.asarray(fit.predict(today.curves, sites=new_sites)) + (
             today.previous if change else 0
         )

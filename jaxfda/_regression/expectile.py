@@ -2,13 +2,14 @@
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Float
 
-from .._checks.arguments import as_numbers, as_weights, without_infinite_rows, without_infinity
-from .._checks.messages import flagged, warn
+from .._checks.arguments import as_numbers, as_weights
+from .._checks.messages import flagged, refuse, warn
 from .._checks.types import Numbers
 from .._data.pairing import labels_of, with_rows_of
-from .._runtime.arrays import as_working, known, to_jax
+from .._runtime.arrays import as_working, to_jax
 from .._runtime.chunks import in_blocks
 from .._runtime.compiling import compiled
 from .._runtime.sizes import pad, padded_length
@@ -41,11 +42,7 @@ def expectile(
         raise ValueError(
             f"`y` must have shape (n,), not {values.shape}. For many samples use `jax.vmap`."
         )
-    values = (
-        without_infinity(values, "y")
-        if known(values) is not None
-        else without_infinite_rows(values[None], "y")[0]
-    )
+    values = refuse(values, (abs(values) == np.inf).any(), lambda _: "`y` must be finite or NaN.")
     shares = as_weights(
         with_rows_of(weights, labels_of(y, len(values)), "weights"), len(values), "value"
     )

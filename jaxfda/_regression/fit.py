@@ -22,7 +22,8 @@ class Fit(eqx.Module):
     """A fitted estimator. Subclass it to give your own a `bootstrap_band` and a `cv_error`.
 
     A subclass is an Equinox module: it declares its data as fields, and must weigh their rows by
-    `self.sample.weights`. Its methods are traced, so they use `jax.numpy`.
+    `self.sample.weights`. Its methods are traced, so they use `jax.numpy`. A row with no weight
+    may still hold a NaN, which multiplying by zero does not remove.
 
     Attributes:
         sample: The rows' weights and dependence.

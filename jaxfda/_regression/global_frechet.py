@@ -116,8 +116,6 @@ def global_frechet(
     sample, covariates, data, grid = read_frechet_data(
         x, exceedances, weights, groups, formula, levels
     )
-    space, plane = (
-        QuantileSpace(grid, as_bounds(lower, upper)),
-        prepare_averages(_Linear(), sample, *data),
-    )
+    space = QuantileSpace(grid, as_bounds(lower, upper))
+    plane = prepare_averages(_Linear(), sample, *data)
     return GlobalFrechetFit(sample, covariates, data, space, exceedances, _Linear(), plane)

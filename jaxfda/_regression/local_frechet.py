@@ -41,10 +41,8 @@ class LocalFrechetFit(FrechetFit):
         return to_jax(cast(LocalLinear, self.smoother).bandwidth)
 
     def held_out_losses(self, rows: Int[Array, " k"]) -> Float[Array, " k"]:
-        smoother, cost = (
-            cast(LocalLinear, self.smoother),
-            self.smoother.cost(*self.data.quantiles.shape),
-        )
+        smoother = cast(LocalLinear, self.smoother)
+        cost = self.smoother.cost(*self.data.quantiles.shape)
         held_out, shared = _hold_out(
             self.sample, self.data, self.space, rows, kernel=smoother.kernel
         )

@@ -2,6 +2,7 @@
 
 from typing import Any, NamedTuple, cast
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -13,28 +14,17 @@ from .._math.kernels import Kernel
 from .._math.least_squares import LocalLine
 from .._math.selection import kth_smallest
 from .._runtime.arrays import take_rows
-from .._runtime.chunks import count_rows, map_rows
+from .._runtime.chunks import map_rows
 from .._runtime.compiling import compiled_if_traced
 from .._runtime.primitives import at, count_true, sort
 from .._runtime.tracing import Portable
 from .losses import Level, expectile_loss, pinball_loss
-from .neighbours import Neighbourhood, Points, Training, kernel_weights, neighbourhood, with_room
+from .neighbours import Neighbourhood, Training, kernel_weights, neighbourhood, with_room
 from .newton import fit_expectile
 from .problem import Problem
 from .simplex import fit_quantile
 
 _MOST_LEVELS_SCORED = 9
-
-
-class TailMethod(NamedTuple):
-    """The choices of a fit that are fixed while tracing."""
-
-    quantile: bool
-    """Whether the loss is `pinball_loss`, and not `expectile_loss`."""
-    kernel: Kernel
-    optimizer: Portable
-    is_mean: bool
-    """Whether the fit is known to be the expectile at 0.5, which is least squares."""
 
 
 class Window(NamedTuple):
@@ -44,27 +34,53 @@ class Window(NamedTuple):
     bandwidth: Float[Array, "*c"] | None
 
 
-def predict_at(
-    query: Points,
-    training: Training,
-    sample: Sample,
-    window: Window,
-    levels: Level,
-    method: TailMethod,
-    capacity: int,
-) -> tuple[Float[Array, " m"], Bool[Array, " m"], Bool[Array, ""]]:
-    """Predictions at each level, whether each converged, and whether `capacity` overflowed."""
-    near = neighbourhood(training, query, sample.weights, window.neighbours, capacity)
-    sound = ~jnp.isnan(sample.weights).any()
-    if window.bandwidth is not None:
-        squared_radius = window.bandwidth**2
+class TailModel(eqx.Module):
+    """All that eq. 6 needs, but the sample's weights."""
+
+    training: Training
+    window: Window
+    levels: Level
+    floor: Float[Array, ""]
+    """The least value that a prediction may take."""
+    kernel: Kernel = eqx.field(static=True)
+    optimizer: Portable = eqx.field(static=True)
+    quantile: bool = eqx.field(static=True)
+    """Whether the loss is `pinball_loss`, and not `expectile_loss`."""
+    is_mean: bool = eqx.field(static=True)
+    """Whether the fit is known to be the expectile at 0.5, which is least squares."""
+
+
+@compiled_if_traced
+def predict_tail(
+    rows: tuple, model: TailModel, sample: Sample, *, slots: int
+) -> tuple[Array, Array]:
+    """Predictions for rows of a curve and its response's trend, and whether each converged."""
+    training, repeats = model.training, 4 * model.levels.above.size
+
+    def solve(rows: tuple, slots: int) -> tuple[tuple[Array, Array], Array]:
+        cost = (training.search_cost + slots * (1 + training.geometry.slopes)) // 2
+        return map_rows(_predict, rows, model, sample, cost=cost, repeats=repeats, slots=slots)
+
+    return with_room(solve, rows, slots, len(training.y))
+
+
+def _predict(row: tuple, model: TailModel, sample: Sample, *, slots: int) -> tuple[tuple, Array]:
+    (values, trend), (neighbours, bandwidth) = row, model.window
+    geometry, levels = model.training.geometry, jax.tree.map(jnp.ravel, model.levels)
+    sound = ~jnp.isnan(values).any() & ~jnp.isnan(sample.weights).any()
+    query = geometry.points(jnp.where(sound, values, geometry.embedding.origin))
+    near = neighbourhood(model.training, query, sample.weights, neighbours, slots)
+    if neighbours is None:
+        squared_radius = cast(Array, bandwidth) ** 2
     else:
-        squared_radius = kth_smallest(near.squared, window.neighbours)
-        sound &= count_true(sample.weights > 0) >= cast(Array, window.neighbours)
-    weights = kernel_weights(near, squared_radius, method.kernel, window.bandwidth is None)
-    predictions, converged = _solve(near, weights, levels, method.quantile, method.optimizer.value)
+        squared_radius = kth_smallest(near.squared, neighbours)
+        sound &= count_true(sample.weights > 0) >= neighbours
+    weights = kernel_weights(near, squared_radius, model.kernel, neighbours is not None)
+    predictions, converged = _solve(near, weights, levels, model.quantile, model.optimizer.value)
     valid = sound & (weights.sum() > 0) & (levels.above > 0)
-    return jnp.where(valid, predictions, jnp.nan), converged & valid, near.overflowed & sound
+    predictions = jnp.where(valid, predictions + trend, jnp.nan)
+    found = jnp.where(predictions < model.floor, model.floor, predictions), converged & valid
+    return tuple(x.reshape(model.levels.above.shape) for x in found), near.overflowed & sound
 
 
 def _solve(
@@ -85,70 +101,42 @@ def _solve(
 
 
 @compiled_if_traced
-def held_out_losses(
-    rows: Int[Array, " k"],
-    training: Training,
-    sample: Sample,
-    windows: Window,
-    levels: Level,
-    *,
-    method: TailMethod,
-    capacity: int,
-) -> Float[Array, "k c"]:
-    """Each row's mean loss over the levels, predicted without its group, in each of c windows."""
-    candidates, slopes = count_rows(windows), training.geometry.slopes
-    at_once = candidates if method.is_mean else 2 * (1 + slopes)
-    repeats = 1 if method.is_mean else candidates * min(levels.above.size, _MOST_LEVELS_SCORED)
+def held_out_losses(rows: Array, model: TailModel, sample: Sample, *, slots: int) -> Array:
+    """Each row's mean loss over the levels, predicted without its group, in each of the windows."""
+    training, candidates = model.training, jax.tree.leaves(model.window)[0].size
+    at_once = candidates if model.is_mean else 2 * (1 + training.geometry.slopes)
+    repeats = 1 if model.is_mean else candidates * min(model.levels.above.size, _MOST_LEVELS_SCORED)
 
-    def score(rows: Array, capacity: int) -> tuple[Array, Array]:
-        cost, shared = (
-            (training.search_cost + at_once * capacity) // 4,
-            (training, sample, windows, levels),
-        )
-        return map_rows(
-            _held_out_loss,
-            rows,
-            *shared,
-            cost=cost,
-            repeats=repeats,
-            method=method,
-            capacity=capacity,
-        )
+    def score(rows: Array, slots: int) -> tuple[Array, Array]:
+        cost = (training.search_cost + at_once * slots) // 4
+        return map_rows(_held_out, rows, model, sample, cost=cost, repeats=repeats, slots=slots)
 
-    return with_room(score, rows, capacity, len(training.y))
+    return with_room(score, rows, slots, len(training.y))
 
 
-def _held_out_loss(
-    row: Array,
-    training: Training,
-    sample: Sample,
-    windows: Window,
-    levels: Level,
-    *,
-    method: TailMethod,
-    capacity: int,
-) -> tuple[Float[Array, " c"], Bool[Array, ""]]:
+def _held_out(row: Array, model: TailModel, sample: Sample, *, slots: int) -> tuple[Array, Array]:
+    training, windows = model.training, jax.tree.map(jnp.ravel, model.window)
     others = jnp.where(sample.may_predict(take_rows(sample, row)), sample.weights, 0)
     most = None if windows.neighbours is None else windows.neighbours.max()
-    near = neighbourhood(training, training.points.at(row), others, most, capacity)
+    near = neighbourhood(training, training.points.at(row), others, most, slots)
     if windows.neighbours is None:
-        squared_radii = jnp.square(windows.bandwidth)  # pyright: ignore[reportArgumentType]
+        squared_radii = windows.bandwidth**2
     else:
         ranks = jnp.minimum(windows.neighbours, count_true(near.squared < jnp.inf))
         squared_radii = at(sort(near.squared), ranks - 1)
     # A curve with no neighbour is charged the error of the overall mean.
     own, mean = training.y[row], weighted_mean(training.y, sample.weights)
-    levels, loss = _scored_levels(levels), pinball_loss if method.quantile else expectile_loss
+    levels, loss = _scored_levels(model.levels), pinball_loss if model.quantile else expectile_loss
 
     def weights(squared_radius: Array) -> Array:
-        return kernel_weights(near, squared_radius, method.kernel, most is not None)
+        return kernel_weights(near, squared_radius, model.kernel, most is not None)
 
     def mean_loss(squared_radius: Array) -> Array:
         kernel = weights(squared_radius)
-        predictions, _ = _solve(near, kernel, levels, method.quantile, None)
+        predictions, _ = _solve(near, kernel, levels, model.quantile, None)
         return loss(own - jnp.where(kernel.sum() > 0, predictions, mean), levels).mean()
 
-    if method.is_mean:  # Least squares needs no iteration, so all windows are done at once.
+    if model.is_mean:  # Least squares needs no iteration, so all windows are done at once.
         kernel = jax.vmap(weights)(squared_radii)
         offsets = list(jnp.where(near.weights > 0, near.offsets, 0)[:, None])
         line = LocalLine.fit(lambda term: term(kernel, offsets), list(near.resolution))
@@ -157,7 +145,7 @@ def _held_out_loss(
     else:
         losses = jax.lax.map(mean_loss, squared_radii)
     # The loss of the expectile at 0.5 alone is doubled, to give the squared error.
-    doubled = jnp.all(levels.above == 0.5) & (not method.quantile)
+    doubled = jnp.all(levels.above == 0.5) & (not model.quantile)
     return losses * jnp.where(doubled, 2, 1), near.overflowed & (sample.weights[row] > 0)
 
 

@@ -72,21 +72,15 @@ class Metric(eqx.Module):
         """
         training = as_curves(training, "training")
         curves = training if curves is None else as_curves(curves)
-        check_size(
-            (len(training), len(curves)),
-            "The distance matrix",
-            "Compare a part of the curves at a time.",
-        )
+        shape = len(training), len(curves)
+        check_size(shape, "The distance matrix", "Compare a part of the curves at a time.")
         grid = common_grid(training)
         rows, columns = align(training, grid), align_new(curves, grid)
         rows, columns = (pad(x, self.width(rows), 0, axis=1) for x in (rows, columns))
         embedding = learn_embedding(self, grid, rows, ~has_nan(rows), 0)
         cost = len(columns)
-        return to_jax(
-            map_rows(
-                _distances_to, rows, embedding, _points(columns, embedding), cost=cost, repeats=8
-            )
-        )
+        points = _points(columns, embedding)
+        return to_jax(map_rows(_distances_to, rows, embedding, points, cost=cost, repeats=8))
 
 
 class L2Metric(Metric):
@@ -214,11 +208,9 @@ def _quadrature_roots(times: Array, ends: float) -> Array:
 
 
 def _apply(values: Array, transform: Array) -> Array:
-    return (
-        values * jnp.broadcast_to(transform, values.shape)
-        if transform.ndim == 1
-        else contract("...i,ij->...j", values, transform)
-    )
+    if transform.ndim == 1:
+        return values * jnp.broadcast_to(transform, values.shape)
+    return contract("...i,ij->...j", values, transform)
 
 
 def _centred(values: Array, used: Array) -> Array:

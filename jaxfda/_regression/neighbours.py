@@ -105,22 +105,20 @@ class Neighbourhood(NamedTuple):
 
 
 def neighbourhood(
-    training: Training, query: Points, weights: Float[Array, " n"], count: Any, capacity: int
+    training: Training, query: Points, weights: Float[Array, " n"], count: Any, slots: int
 ) -> Neighbourhood:
-    """At least the `count` nearest curves of any weight, in `capacity` slots; or else all."""
+    """At least the `count` nearest curves of any weight, in so many `slots`; or else all."""
     geometry, points, y, typical_size = training
     squared = jnp.where(weights > 0, geometry.squared_distances(points, query), jnp.inf)
     overflowed = jnp.array(False)
-    if capacity < len(y):
-        bound = radius_holding(squared, count, capacity - 1)
-        index, found = pick(squared <= bound * (1 + _tie()), capacity)
-        filled, overflowed = index < len(y), found > capacity
+    if slots < len(y):
+        bound = radius_holding(squared, count, slots - 1)
+        index, found = pick(squared <= bound * (1 + _tie()), slots)
+        filled, overflowed = index < len(y), found > slots
         squared = jnp.where(filled, at(squared, index), jnp.inf)
-        points, y, weights = (
-            points.at(index),
-            at(y, index),
-            jnp.where(filled, at(weights, index), 0),
-        )
+        points = points.at(index)
+        y = at(y, index)
+        weights = jnp.where(filled, at(weights, index), 0)
     columns = materialised((squared, geometry.offsets(points, query), y, weights))
     return Neighbourhood(
         *columns, geometry.resolution(jnp.maximum(query.size, typical_size)), overflowed
@@ -143,12 +141,8 @@ def kernel_weights(
     nearest = near.squared.min()
     if by_rank:
         tied = near.squared <= squared_radius * (1 + _tie())
-        weights = jnp.where(
-            (nearest < squared_radius * (1 - _tie()))
-            | ((squared_radius > 0) & (not kernel.compact)),
-            weights,
-            tied,
-        )
+        closer = nearest < squared_radius * (1 - _tie())
+        weights = jnp.where(closer | ((squared_radius > 0) & (not kernel.compact)), weights, tied)
     else:
         weights = jnp.where(nearest < squared_radius * kernel.core**2, weights, 0)
     return weights * near.weights
@@ -186,17 +180,17 @@ def _pairs_tangent(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
 
 
 def slots_for(neighbours: int, size: int, kernel: Kernel) -> int:
-    """The capacity for so many neighbours out of `size`. A kernel with no edge weighs them all."""
+    """Slots for so many neighbours out of `size` curves. A kernel with no edge weighs them all."""
     # The spare eighth lets the search over all curves stop early.
     return min(standard_size(neighbours) * 9 // 8, size) if neighbours and kernel.compact else size
 
 
 def with_room(
-    compute: Callable[[PyTree, int], tuple[Tree, Array]], rows: PyTree, capacity: int, size: int
+    compute: Callable[[PyTree, int], tuple[Tree, Array]], rows: PyTree, slots: int, size: int
 ) -> Tree:
-    """`compute(rows, capacity)`, done again with a slot for every curve where ties overflowed."""
-    found, overflowed = compute(rows, capacity)
-    if capacity == size:
+    """`compute(rows, slots)`, done again with a slot for every curve where ties overflowed."""
+    found, overflowed = compute(rows, slots)
+    if slots == size:
         return found
     return redo_where(
         overflowed, lambda tied: compute(take_rows(rows, tied, len(overflowed)), size)[0], found

@@ -72,31 +72,18 @@ def fit_quantile(
         ahead = (weights > 0) & (residuals * edge > 0) & (jnp.abs(edge) > 100 * epsilon())
         distance = jnp.where(ahead, residuals / jnp.where(ahead, edge, 1), jnp.inf)
         stop = kth_smallest(distance, rates[:, released].max(), weights * jnp.abs(edge))
-        taken = (
-            jnp.where(distance == stop, np.arange(size, dtype=float), size - 1)
-            .min()
-            .astype(jnp.int32)
-        )
+        index = jnp.arange(size, dtype=float)  # A float minimum vectorises, unlike `argmax`.
+        taken = jnp.where(distance == stop, index, size - 1).min().astype(jnp.int32)
         edge /= edge[taken]
         edges = (edges - edges[:, taken, None] * edge[None]).at[released].set(edge)
         optimal = (urgency[released] <= 0) | ~ahead.any()
-        moved = (
-            jnp.where(
-                jnp.arange(size)[None] == taken, (jnp.arange(count) == released)[:, None], edges
-            ),
-            heights.at[released].set(jittered[taken]),
-            held.at[released].set(taken),
-        )
+        edges = jnp.where(index[None] == taken, (jnp.arange(count) == released)[:, None], edges)
+        moved = edges, heights.at[released].set(jittered[taken]), held.at[released].set(taken)
         return _Vertex(*moved[:2], jnp.where(optimal, held, moved[2]), optimal, vertex.steps + 1)
 
     centre, jittered = _jittered(fixed.response, weights > 0)
-    initial = _Vertex(
-        fixed.design,
-        start.at[0].add(-centre),
-        jnp.full(count, -1, jnp.int32),
-        jnp.array(False),
-        jnp.array(0),
-    )
+    heights, unheld = start.at[0].add(-centre), jnp.full(count, -1, jnp.int32)
+    initial = _Vertex(fixed.design, heights, unheld, jnp.array(False), jnp.array(0))
     vertex = jax.lax.while_loop(lambda v: ~v.optimal & (v.steps < 100 * count), pivot, initial)
 
     # The fit through the held points' true values is exact, and carries the derivatives.

@@ -55,12 +55,8 @@ class SpatialKernel(NamedTuple):
         if array.ndim != 2 or array.size == 0 or array.shape[1] != (count or array.shape[1]):
             raise ValueError(f"`sites` must have shape (n, {count or 'd'}), not {array.shape}.")
         if self.great_circle:
-            return require(
-                array,
-                lambda x: abs(x) <= np.array([90, 360]),
-                "sites",
-                "latitude then longitude, in degrees",
-            )
+            rule = "latitude then longitude, in degrees"
+            return require(array, lambda x: abs(x) <= np.array([[90, 360]]), "sites", rule)
         return array
 
     def paired_sites(self, sites: Any, labels: Labels, count: int | None = None) -> AnyArray:

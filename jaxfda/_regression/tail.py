@@ -1,5 +1,6 @@
 """Local linear expectile and quantile regression of a number on a curve."""
 
+import dataclasses
 import functools
 from collections.abc import Sequence
 from typing import Any
@@ -8,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from jaxtyping import Array
+from jaxtyping import Array, Float
 
 from .._checks.arguments import (
     as_count,
@@ -35,7 +36,7 @@ from .._runtime.precise import Precise
 from .._runtime.sizes import pad, padded_length
 from .._runtime.tracing import Portable, Traced
 from .fit import cross_validate
-from .local_tail import TailMethod, Window, held_out_losses
+from .local_tail import TailModel, Window, held_out_losses
 from .losses import Level
 from .metrics import L2Metric, Metric, PCAMetric, learn_embedding
 from .neighbours import Geometry, Pairwise, Training, slots_for
@@ -156,57 +157,37 @@ def _regress(quantile: bool, curves: Curves, y: Any, level: Any, **options: Any)
         raise ValueError(
             f"`level` must be a number or a vector, but has shape {levels.above.shape}."
         )
-    is_mean = not quantile and surely(levels.above == 0.5)
-    method = TailMethod(
-        quantile, as_kernel(options["kernel"]), Portable(options["optimizer"]), is_mean
-    )
+    kernel, optimizer = as_kernel(options["kernel"]), Portable(options["optimizer"])
     grid, labels = common_grid(curves), or_labels_of(curves.labels, y)
-    sample, values, y = _read_rows(
-        labels, align(curves, grid), y, options["weights"], options["groups"]
-    )
+    values, weights, groups = align(curves, grid), options["weights"], options["groups"]
+    sample, values, y = _read_rows(labels, values, y, weights, groups)
     responses, trends = y, None
-
-    if options["sites"] is not None:
-        kernel = SpatialKernel.of("gaussian", options["site_distance"])
-        sites, names = (
-            kernel.paired_sites(options["sites"], labels),
-            coordinate_names(options["sites"], labels),
-        )
+    if (sites := options["sites"]) is not None:
+        spatial = SpatialKernel.of("gaussian", options["site_distance"])
+        sites, names = spatial.paired_sites(sites, labels), coordinate_names(sites, labels)
         pairs = zip((values, y), options["site_bandwidths"], strict=True)
-        trends = Trends(*(fit_trend(sites, x, sample.weights, h, kernel, names) for x, h in pairs))
+        trends = Trends(*(fit_trend(sites, x, sample.weights, h, spatial, names) for x, h in pairs))
         values, y = (trend.residuals() for trend in trends)
 
-    geometry, values = _geometry(
-        grid, values, sample, options["metric"], options["locating"], options["slopes"]
-    )
-    points = geometry.points(values)
+    metric, locating, slopes = options["metric"], options["locating"], options["slopes"]
+    geometry, values = _geometry(grid, values, sample, metric, locating, slopes)
+    points, slopes = geometry.points(values), geometry.slopes
     training = Training(geometry, points, y, _typical(points.size, sample.weights))
-    sample = sample.ordered_by(y, points.size)
+    sample, count = sample.ordered_by(y, points.size), len(curves)
 
-    usable = len(curves) - len(flagged(sample.weights[: len(curves)] == 0))
-    window, candidates = _as_window(
-        options["neighbours"], options["bandwidth"], usable, geometry.slopes
-    )
-    selection, most, floor = None, max(candidates, default=0), as_working(-np.inf)
-    if window is None:
-        tried = as_working(np.array(candidates))
-        if quantile and options["neighbours"] is None:
-            tried = _enough_for_tail(tried, levels, geometry.slopes + 1)
-        selection = _select(tried, most, *held_constant((training, sample, levels)), method)
+    usable, neighbours = count - len(flagged(sample.weights[:count] == 0)), options["neighbours"]
+    window, most = _as_window(neighbours, options["bandwidth"], usable, slopes)
+    if quantile and neighbours is None and window.neighbours is not None:
+        window = Window(_enough_for_tail(window.neighbours, levels, slopes + 1), None)
+    is_mean, floor = not quantile and surely(levels.above == 0.5), as_working(-np.inf)
+    model = TailModel(training, window, levels, floor, kernel, optimizer, quantile, is_mean)
+    selection = None
+    if window.neighbours is not None and window.neighbours.ndim:
+        selection = Selection(window.neighbours, _errors(*held_constant((model, sample)), most))
         window, floor = Window(_best(*selection), None), _floor(responses, sample.weights)
+        model = dataclasses.replace(model, window=window, floor=floor)
     return ExpectileFit(
-        sample=sample,
-        training=training,
-        grid=grid,
-        levels=levels,
-        window=window,
-        selection=to_jax(selection),
-        trends=trends,
-        floor=floor,
-        method=method,
-        count=len(curves),
-        most_neighbours=most,
-        time_unit=curves.time_unit,
+        sample, model, grid, to_jax(selection), trends, count, most, curves.time_unit
     )
 
 
@@ -228,26 +209,14 @@ def _read_rows(
     return sample, sample.fitted_to(values), sample.fitted_to(as_working(responses))
 
 
-def _select(
-    candidates: Array,
-    most: int,
-    training: Training,
-    sample: Sample,
-    levels: Level,
-    method: TailMethod,
-) -> Selection:
+def _errors(model: TailModel, sample: Sample, most: int) -> Float[Array, " c"]:
+    """`cv_error` for each candidate number of neighbours, of which `most` is the greatest."""
     if sample.count_groups() < 2:
         raise ValueError(
             "Cross-validation needs at least two curves, or `groups`. Give `neighbours` instead."
         )
-    shared, capacity = (
-        (training, sample, Window(candidates, None), levels),
-        slots_for(most, len(training.y), method.kernel),
-    )
-    errors = cross_validate(
-        sample, lambda rows: held_out_losses(rows, *shared, method=method, capacity=capacity)
-    )
-    return Selection(candidates, errors)
+    slots = slots_for(most, len(sample.weights), model.kernel)
+    return cross_validate(sample, lambda rows: held_out_losses(rows, model, sample, slots=slots))
 
 
 @compiled
@@ -314,20 +283,18 @@ def _as_floats(function: Any, a: Array, b: Array) -> Array:
     return jnp.asarray(function(a, b), float)
 
 
-def _as_window(
-    neighbours: Any, bandwidth: Any, count: int, slopes: int
-) -> tuple[Window | None, list[int]]:
-    """The window, or None if it is to be chosen; and the numbers of neighbours in play."""
+def _as_window(neighbours: Any, bandwidth: Any, count: int, slopes: int) -> tuple[Window, int]:
+    """The window, with a vector of neighbours if k is to be chosen; and the most neighbours."""
     if bandwidth is not None:
         if neighbours is not None:
             raise ValueError("Give `neighbours` or `bandwidth`, not both.")
-        return Window(
-            None, as_working(as_scalar(as_positive(bandwidth, "bandwidth"), "bandwidth"))
-        ), []
+        bandwidth = as_scalar(as_positive(bandwidth, "bandwidth"), "bandwidth")
+        return Window(None, as_working(bandwidth)), 0
     if neighbours is None:
         least = min(5 * (slopes + 1), count)
         most = max(min(count, _MOST_NEIGHBOURS_TRIED), least)
-        return None, np.geomspace(least, most, _CANDIDATES).round().astype(int).tolist()
+        neighbours = np.geomspace(least, most, _CANDIDATES).round().astype(int)
+        return Window(as_working(neighbours), None), most
     given = [
         as_count(k, "neighbours", 1) for k in (neighbours if np.ndim(neighbours) else [neighbours])
     ]
@@ -336,4 +303,4 @@ def _as_window(
             f"`neighbours` must be at most the number of usable training curves, {count}, but is "
             f"{neighbours}."
         )
-    return (None if np.ndim(neighbours) else Window(as_working(given[0]), None)), given
+    return Window(as_working(given if np.ndim(neighbours) else given[0]), None), max(given)

@@ -4,8 +4,6 @@ import dataclasses
 from typing import Any, NamedTuple, Self
 
 import equinox as eqx
-import jax
-import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
@@ -15,15 +13,12 @@ from .._checks.types import Frame, Numbers
 from .._data.alignment import align_new
 from .._data.curves import Curves, as_curves
 from .._data.sample import Sample
-from .._runtime.arrays import AnyArray, known, on_host, take_rows, to_jax
-from .._runtime.chunks import map_rows
-from .._runtime.compiling import compiled_if_traced
+from .._runtime.arrays import AnyArray, known, on_host, to_jax
 from .._runtime.precise import Precise
 from .._runtime.sizes import pad
 from .fit import Fit
-from .local_tail import TailMethod, Window, held_out_losses, predict_at
-from .losses import Level
-from .neighbours import Training, slots_for, with_room
+from .local_tail import TailModel, held_out_losses, predict_tail
+from .neighbours import slots_for
 from .trend import SpatialTrend
 
 
@@ -48,15 +43,10 @@ class ExpectileFit(Fit):
             None.
     """
 
-    training: Training
+    model: TailModel
     grid: Precise
-    levels: Level
-    window: Window
     selection: Selection | None
     trends: Trends | None
-    floor: Float[Array, ""]
-    """The least value that a prediction may take."""
-    method: TailMethod = eqx.field(static=True)
     count: int = eqx.field(static=True)
     most_neighbours: int = eqx.field(static=True)
     time_unit: str | None = eqx.field(static=True)
@@ -97,17 +87,17 @@ class ExpectileFit(Fit):
     @property
     def level(self) -> Float[Array, "*m"]:
         """The level or levels predicted."""
-        return to_jax(self.levels.above)
+        return to_jax(self.model.levels.above)
 
     @property
     def neighbours(self) -> Int[Array, ""] | None:
         """k, or None if the bandwidth is fixed."""
-        return to_jax(self.window.neighbours)
+        return to_jax(self.model.window.neighbours)
 
     @property
     def bandwidth(self) -> Float[Array, ""] | None:
         """The fixed bandwidth, or None if it follows the neighbours."""
-        return to_jax(self.window.bandwidth)
+        return to_jax(self.model.window.bandwidth)
 
     @property
     def cv_error(self) -> Float[Array, ""]:
@@ -130,45 +120,39 @@ class ExpectileFit(Fit):
 
     @property
     def is_smooth(self) -> bool:
-        return not self.method.quantile
+        return not self.model.quantile
 
     def held_out_losses(self, rows: Int[Array, " k"]) -> Float[Array, " k"]:
-        shared = self.training, self.sample, take_rows(self.window, None), self.levels
-        return held_out_losses(rows, *shared, method=self.method, capacity=self._capacity())[:, 0]
+        return held_out_losses(rows, self.model, self.sample, slots=self._slots())[:, 0]
 
     def refit(self, sample: Sample) -> Self:
         """The metric's basis is kept, and any trends are fitted again."""
         if self.trends is None:
             return super().refit(sample)
         trends = Trends(*(trend.reweighted(sample.weights) for trend in self.trends))
-        points = self.training.geometry.points(self._widened(trends.curves.residuals()))
-        training = self.training._replace(points=points, y=trends.response.residuals())
-        return dataclasses.replace(self, sample=sample, training=training, trends=trends)
+        points = self.model.training.geometry.points(self._widened(trends.curves.residuals()))
+        training = self.model.training._replace(points=points, y=trends.response.residuals())
+        model = dataclasses.replace(self.model, training=training)
+        return dataclasses.replace(self, sample=sample, model=model, trends=trends)
 
     def __repr__(self) -> str:
-        window = (
-            f"bandwidth {self.bandwidth}"
-            if self.neighbours is None
-            else f"{self.neighbours} neighbours"
-        )
+        fixed = self.neighbours is None
+        window = f"bandwidth {self.bandwidth}" if fixed else f"{self.neighbours} neighbours"
         return f"ExpectileFit(level {self.level}, {window})"
 
-    def _capacity(self) -> int:
-        neighbours = known(self.window.neighbours)
+    def _slots(self) -> int:
+        neighbours = known(self.model.window.neighbours)
         most = self.most_neighbours if neighbours is None else int(neighbours)
-        return slots_for(most, len(self.training.y), self.method.kernel)
+        return slots_for(most, len(self.model.training.y), self.model.kernel)
 
     def _widened(self, values: Float[Array, "n N"]) -> AnyArray:
         """Curves padded as the training curves were."""
-        return pad(values, len(self.training.geometry.embedding.origin), 0, axis=1)
+        return pad(values, len(self.model.training.geometry.embedding.origin), 0, axis=1)
 
     def _solve(self, curves: Curves, sites: Any) -> tuple[Array, Array]:
         curves = as_curves(curves)
-        check_size(
-            (len(curves), *self.levels.above.shape),
-            "The predictions",
-            "Predict fewer curves at once.",
-        )
+        shape = len(curves), *self.model.levels.above.shape
+        check_size(shape, "The predictions", "Predict fewer curves at once.")
         if curves.time_unit and self.time_unit and curves.time_unit != self.time_unit:
             raise ValueError(
                 f"`curves` are timed in {curves.time_unit}, but the training curves in "
@@ -182,50 +166,5 @@ class ExpectileFit(Fit):
         if self.trends is not None:
             places = self.trends.response.read_sites(sites, curves.labels)
             values, shift = values - self.trends.curves.at(places), self.trends.response.at(places)
-        shared = self.training, self.sample, self.window, self.levels, self.floor
-        return _predict(
-            (self._widened(values), shift), shared, method=self.method, capacity=self._capacity()
-        )
-
-
-@compiled_if_traced
-def _predict(
-    rows: tuple, shared: tuple, *, method: TailMethod, capacity: int
-) -> tuple[Array, Array]:
-    training, repeats = shared[0], 4 * shared[3].above.size
-
-    def solve(rows: tuple, capacity: int) -> tuple[tuple[Array, Array], Array]:
-        cost = (training.search_cost + capacity * (1 + training.geometry.slopes)) // 2
-        return map_rows(
-            _predict_one,
-            rows,
-            *shared,
-            cost=cost,
-            repeats=repeats,
-            method=method,
-            capacity=capacity,
-        )
-
-    return with_room(solve, rows, capacity, len(training.y))
-
-
-def _predict_one(
-    row: tuple[Array, Array],
-    training: Training,
-    sample: Sample,
-    window: Window,
-    levels: Level,
-    floor: Array,
-    *,
-    method: TailMethod,
-    capacity: int,
-) -> tuple[tuple[Array, Array], Array]:
-    (values, trend), geometry, shape = row, training.geometry, levels.above.shape
-    sound = ~jnp.isnan(values).any()
-    query = geometry.points(jnp.where(sound, values, geometry.embedding.origin))
-    predictions, converged, overflowed = predict_at(
-        query, training, sample, window, jax.tree.map(jnp.ravel, levels), method, capacity
-    )
-    predictions = jnp.where(sound, predictions + trend, jnp.nan)
-    predictions = jnp.where(predictions < floor, floor, predictions)
-    return (predictions.reshape(shape), converged.reshape(shape) & sound), overflowed & sound
+        rows = self._widened(values), shift
+        return predict_tail(rows, self.model, self.sample, slots=self._slots())

@@ -79,15 +79,11 @@ class SpatialTrend(eqx.Module):
 
     def at(self, sites: Precise) -> Array:
         shape = self.rows.values.shape[1:]
-        return map_chunks(
-            _trend,
-            sites,
-            self.totals,
-            self.bandwidth,
-            cost=len(self.totals.weight) + self.totals.origin.size,
-            spatial=self.spatial,
-            shape=shape,
+        cost, shared = (
+            len(self.totals.weight) + self.totals.origin.size,
+            (self.totals, self.bandwidth),
         )
+        return map_chunks(_trend, sites, *shared, cost=cost, spatial=self.spatial, shape=shape)
 
     def residuals(self) -> Array:
         """The training rows, padding included, less the trend."""
@@ -241,11 +237,8 @@ def _cv_error(rows: _Rows, totals: _Totals, bandwidth: Array, *, spatial: Spatia
         shared[:, None], totals.total[rows.site] - rows.weights[:, None] * deviations, 0
     )
     # A row with no neighbour is charged the error of the overall mean.
-    fitted = jnp.where(
-        weight[:, None] > 0,
-        total * ratio(1, weight)[:, None],
-        weighted_mean(deviations, rows.weights)[None],
-    )
+    mean = weighted_mean(deviations, rows.weights)[None]
+    fitted = jnp.where(weight[:, None] > 0, total * ratio(1, weight)[:, None], mean)
     errors = jnp.mean((deviations - fitted) ** 2, 1)
     return weighted_mean(errors, jnp.where(slot >= 0, rows.weights, 0))
 

@@ -9,7 +9,7 @@ import equinox.internal as eqxi
 import jax.core
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import PyTree
+from jaxtyping import Array, PyTree
 
 from .arrays import AnyArray, Tree, is_concrete, on_cpu, on_host, surely, take_rows, to_jax
 from .tracing import Traced
@@ -96,6 +96,11 @@ def compiled_if_traced(function: Function) -> Function:
 def everywhere(condition: AnyArray) -> AnyArray:
     """Whether a condition holds throughout, across `vmap` too, so that `cond` still skips work."""
     return surely(condition) if is_concrete(condition) else eqxi.unvmap_all(jnp.all(condition))
+
+
+def most_steps(count: Array) -> Array:
+    """A loop's length, made the same across `vmap`, so that no step has to be masked."""
+    return eqxi.unvmap_max(count).astype(jnp.int32)
 
 
 def either(

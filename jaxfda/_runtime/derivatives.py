@@ -8,14 +8,13 @@ readings, and the bandwidth is one number, whose derivative forward mode gives i
 from collections.abc import Callable
 from typing import Any
 
-import equinox.internal as eqxi
 import jax
 import jax.numpy as jnp
 from jax.custom_derivatives import SymbolicZero
 from jaxtyping import Array, PyTree
 
 from .arrays import Tree
-from .compiling import either
+from .compiling import either, most_steps
 
 
 def dynamic_sum(term: Callable[[Array], PyTree], count: Array) -> PyTree:
@@ -26,7 +25,7 @@ def dynamic_sum(term: Callable[[Array], PyTree], count: Array) -> PyTree:
     def add(step: Array, total: PyTree) -> PyTree:
         return jax.tree.map(jnp.add, total, term(step))
 
-    return jax.lax.fori_loop(jnp.int32(0), eqxi.unvmap_max(count).astype(jnp.int32), add, zeros)
+    return jax.lax.fori_loop(jnp.int32(0), most_steps(count), add, zeros)
 
 
 def transposable_sum(term: Callable[[Array, Array], Array], count: Array, data: Array) -> Array:
@@ -39,12 +38,10 @@ def transposable_sum(term: Callable[[Array, Array], Array], count: Array, data: 
     shape = jax.ShapeDtypeStruct(data.shape, data.dtype)
 
     def both_ways(pair: tuple[Array, Array]) -> tuple[Array, Array]:
-        return (
-            dynamic_sum(
-                lambda k: jax.linear_transpose(lambda x: term(k, x), shape)(pair[1])[0], count
-            ),
-            dynamic_sum(lambda k: term(k, pair[0]), count),
-        )
+        def transposed(k: Array) -> Array:
+            return jax.linear_transpose(lambda x: term(k, x), shape)(pair[1])[0]
+
+        return dynamic_sum(transposed, count), dynamic_sum(lambda k: term(k, pair[0]), count)
 
     def zeros(like: Any) -> Array:
         # Padding an empty slice of the data gives zeros that JAX sees as linear in them.

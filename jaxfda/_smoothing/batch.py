@@ -89,14 +89,8 @@ def with_best_plan(
     def alike() -> Tree:
         common, targets = first_row((sampling, grid))
         windows = map_rows(_locate, (common, targets), cost=cost, method=method)
-        return run(
-            Plan(
-                _sharing_weights,
-                Batch(Curve(values, common), bandwidth, targets),
-                cost // 4,
-                windows,
-            )
-        )
+        shared = Batch(Curve(values, common), bandwidth, targets)
+        return run(Plan(_sharing_weights, shared, cost // 4, windows))
 
     agree = rows_agree((sampling.present, sampling.starts, sampling.margins, grid))
     return either(agree, alike, lambda: run(general), rows)
@@ -151,10 +145,8 @@ def _sharing_kernel(
     (values, sampling), bandwidth = batch[:2]
     complete = without_holes(take_rows(sampling, 0))
     common = Batch(Curve(values, complete), bandwidth[0])
-    present, options = (
-        jnp.broadcast_to(sampling.present, values.shape),
-        {"finish": finish, "method": method},
-    )
+    present = jnp.broadcast_to(sampling.present, values.shape)
+    options = {"finish": finish, "method": method}
     shared = _fit_rows(
         values, common, _locate((complete, None), method=method), bounds, present, **options
     )

@@ -45,10 +45,8 @@ def covid_tracking(folder: Folder = None) -> CovidTracking:
     """
     import pandas as pd
 
-    states, dates = (
-        np.array(_STATES.split()),
-        np.arange("2020-03-04", "2021-03-08", dtype="datetime64[D]"),
-    )
+    states = np.array(_STATES.split())
+    dates = np.arange("2020-03-04", "2021-03-08", dtype="datetime64[D]")
     cases, patients = _panels(fetch("all-states-history.csv", folder), states, dates)
     census = pd.read_csv(fetch("CenPop2020_Mean_ST.txt", folder), encoding="utf-8-sig")
     census = census.set_index("STATEFP").drop(_NOT_STATES).sort_index()

@@ -87,11 +87,8 @@ def glucose(folder: Folder = None) -> Glucose:
             for gap in (None, 45 / 1440)
         )
     # Lines bridge what is usual for glucose, but steps must still count readings.
-    sampling = counted.sampling.smoothed()._replace(
-        starts=bridged.sampling.starts,
-        lead=bridged.sampling.elapsed,
-        margins=bridged.sampling.margins,
-    )
+    rules = {x: getattr(bridged.sampling, x) for x in ("starts", "elapsed", "margins")}
+    sampling = counted.sampling.smoothed()._replace(**rules)
     readings = dataclasses.replace(counted, sampling=sampling)
     return Glucose(readings, _subjects(table, "diagnosis"))
 
