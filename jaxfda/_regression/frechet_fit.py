@@ -219,9 +219,9 @@ class FrechetFit(Fit):
         cost = self.smoother.cost(count, max(len(self.space.levels), len(averages.low)))
         order = self.smoother.visiting_order(rows[0], count)
         if order is None or surely(order[1:] > order[:-1]):
-            return map_chunks(function, rows, *shared, cost=cost, repeats=8)
+            return map_chunks(function, rows, *shared, cost=cost, repeats=32)
         return take_rows(
-            map_chunks(function, take_rows(rows, order), *shared, cost=cost, repeats=8),
+            map_chunks(function, take_rows(rows, order), *shared, cost=cost, repeats=32),
             order.argsort(),
         )
 

@@ -55,7 +55,7 @@ def predict_tail(
     rows: tuple, model: TailModel, sample: Sample, *, slots: int
 ) -> tuple[Array, Array]:
     """Predictions for rows of a curve and its response's trend, and whether each converged."""
-    training, repeats = model.training, 4 * model.levels.above.size
+    training, repeats = model.training, 8 * model.levels.above.size
 
     def solve(rows: tuple, slots: int) -> tuple[tuple[Array, Array], Array]:
         cost = (training.search_cost + slots * (1 + training.geometry.slopes)) // 2
@@ -105,7 +105,7 @@ def held_out_losses(rows: Array, model: TailModel, sample: Sample, *, slots: int
     """Each row's mean loss over the levels, predicted without its group, in each of the windows."""
     training, candidates = model.training, jax.tree.leaves(model.window)[0].size
     at_once = candidates if model.is_mean else 2 * (1 + training.geometry.slopes)
-    repeats = 1 if model.is_mean else candidates * min(model.levels.above.size, _MOST_LEVELS_SCORED)
+    repeats = 4 if model.is_mean else candidates * min(model.levels.above.size, _MOST_LEVELS_SCORED)
 
     def score(rows: Array, slots: int) -> tuple[Array, Array]:
         cost = (training.search_cost + at_once * slots) // 4

@@ -73,7 +73,7 @@ class Batches:
         mesh, rounds = Mesh(np.array(devices()), ("rows",)), 1
         stride, workers = self.size * mesh.size, self.workers
         options = compiler_options(
-            self.cost, power_of_two(self.count) * self.cost // 4, alone=workers == 1
+            self.cost, power_of_two(self.count) * self.cost // 8, alone=workers == 1
         )
         if devices()[0].platform == "gpu":  # Triton can take minutes over one batched product.
             options = (("xla_gpu_enable_triton_gemm", False),)

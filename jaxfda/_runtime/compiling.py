@@ -17,10 +17,10 @@ from .tracing import Traced
 Function = TypeVar("Function", bound=Callable[..., Any])
 Options: TypeAlias = tuple[tuple[str, Any], ...]
 
-# A job within both limits takes far longer to optimise than optimising could save it.
-_SMALL_ARRAY = 2**16
-_SMALL_WORK = 2**21
-_TINY_WORK = 2**18
+# Optimising a program costs a few tenths of a second, which only a large job earns back. So a job's
+# size sets the level. Nothing else does, or the same call could round differently the next time.
+_TINY_ARRAY, _TINY_WORK = 2**16, 2**18
+_MODERATE_WORK = 2**23
 _WIDE_VECTORS = "xla_cpu_prefer_vector_width", 512  # By default half of a wide unit is idle.
 _ONE_CORE = "xla_disable_hlo_passes", "cpu-parallel-task-assigner"
 # XLA's older emitters compile quickest. Later versions refuse the option.
@@ -38,9 +38,10 @@ def compiler_options(largest: int, work: int = 0, *, alone: bool = True) -> Opti
     """
     if not on_cpu():
         return ()
-    if largest <= _SMALL_ARRAY and work <= _SMALL_WORK:
-        return *_QUICKLY, _ONE_CORE, ("xla_backend_optimization_level", int(work > _TINY_WORK))
-    return (_WIDE_VECTORS,) if alone else (_WIDE_VECTORS, _ONE_CORE)
+    if max(largest, work) > _MODERATE_WORK:
+        return (_WIDE_VECTORS,) if alone else (_WIDE_VECTORS, _ONE_CORE)
+    tiny = largest <= _TINY_ARRAY and work <= _TINY_WORK
+    return *_QUICKLY, _WIDE_VECTORS, _ONE_CORE, ("xla_backend_optimization_level", int(not tiny))
 
 
 @functools.cache
@@ -67,7 +68,7 @@ def compiled(function: Function) -> Function:
         leaves = jax.tree.leaves(arguments, lambda node: isinstance(node, Traced))
         # A user's function is passed in to be called many times, and may hold any amount of work.
         largest = max(
-            (4 * x.cost if isinstance(x, Traced) else np.size(x) for x in leaves), default=0
+            (32 * x.cost if isinstance(x, Traced) else np.size(x) for x in leaves), default=0
         )
         with jax.core.eval_context():
             results = jitted(function, compiler_options(largest))(*arguments, **settings)
