@@ -102,6 +102,8 @@ class Covariates(eqx.Module):
                 f"`x` is constant in {listing(constant, 'column')}, so no effect can be estimated. "
                 "Drop it."
             )
+        if len(x) == 1:
+            return
         triangle = np.linalg.qr((x - x.mean(1, keepdims=True)).T, "r")
         triangle /= np.linalg.norm(triangle, axis=0)
         if len(dependent := flagged(np.abs(np.diagonal(triangle)) < collinearity_tolerance())):

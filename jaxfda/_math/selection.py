@@ -8,7 +8,14 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
 from .._runtime.arrays import float_type
-from .._runtime.primitives import at, count_true, float_bits, masked_sum, running_count
+from .._runtime.primitives import (
+    at,
+    count_true,
+    float_bits,
+    masked_sum,
+    materialised,
+    running_count,
+)
 from .._runtime.sizes import pad
 from .arithmetic import choose
 from .ordering import count_below
@@ -76,10 +83,12 @@ def pick(mask: Bool[Array, " n"], size: int) -> tuple[Int[Array, " size"], Int[A
     words = jnp.zeros(rows.shape[1], jnp.int32)
     for bit, row in enumerate(rows):
         words = jnp.where(row, words | (1 << bit), words)
+    words = materialised(words)
     through = running_count(jax.lax.population_count(words), 16)
     which = count_below(through, wanted + 1)
-    word, later = (at(words, which), at(through, which) - wanted)
+    word, later = materialised((at(words, which), at(through, which) - wanted))
     bit = jnp.zeros_like(wanted)
     for half in (8, 4, 2, 1):  # The highest place that leaves enough set bits at or above it.
         bit += jnp.where(jax.lax.population_count(word >> (bit + half)) >= later, half, 0)
-    return jnp.where(which < len(words), bit * len(words) + which, length), through[-1]
+    index = jnp.where(which < len(words), bit * len(words) + which, length)
+    return materialised(index), through[-1]

@@ -55,10 +55,10 @@ def predict_tail(
     rows: tuple, model: TailModel, sample: Sample, *, slots: int
 ) -> tuple[Array, Array]:
     """Predictions for rows of a curve and its response's trend, and whether each converged."""
-    training, repeats = model.training, 8 * model.levels.above.size
+    training, repeats = model.training, 16 * model.levels.above.size
 
     def solve(rows: tuple, slots: int) -> tuple[tuple[Array, Array], Array]:
-        cost = (training.search_cost + slots * (1 + training.geometry.slopes)) // 2
+        cost = (training.search_cost + slots * (1 + training.geometry.slopes)) // 4
         return map_rows(_predict, rows, model, sample, cost=cost, repeats=repeats, slots=slots)
 
     return with_room(solve, rows, slots, len(training.y))

@@ -110,7 +110,7 @@ def neighbourhood(
     """At least the `count` nearest curves of any weight, in so many `slots`; or else all."""
     geometry, points, y, typical_size = training
     squared = jnp.where(weights > 0, geometry.squared_distances(points, query), jnp.inf)
-    overflowed = jnp.array(False)
+    squared, overflowed = materialised(squared), jnp.array(False)
     if slots < len(y):
         bound = radius_holding(squared, count, slots - 1)
         index, found = pick(squared <= bound * (1 + _tie()), slots)

@@ -8,6 +8,7 @@ import numpy as np
 import optax
 from jaxtyping import Array, Bool, Float
 
+from .._math.arithmetic import contract
 from .._math.descent import Evaluation, Minimiser, largest, with_step_halving
 from .._math.least_squares import solve_normal
 from .._runtime.arrays import epsilon
@@ -17,7 +18,7 @@ from .problem import Problem
 
 def _objective(beta: Array, problem: Problem, level: Level) -> Float[Array, ""]:
     """Eq. 6 of Laksaci et al. (2023)."""
-    loss = jnp.sum(problem.weights * expectile_loss(problem.residuals(beta), level))
+    loss = contract("k,k->", problem.weights, expectile_loss(problem.residuals(beta), level))
     # This scaling keeps the curvature near 1 at any level, so one learning rate suits them all.
     return loss / jax.lax.stop_gradient(2 * jnp.sqrt(level.above * level.below))
 

@@ -39,7 +39,7 @@ from .fit import cross_validate
 from .local_tail import TailModel, Window, held_out_losses
 from .losses import Level
 from .metrics import L2Metric, Metric, PCAMetric, learn_embedding
-from .neighbours import Geometry, Pairwise, Training, slots_for
+from .neighbours import Geometry, Pairwise, Points, Training, slots_for
 from .sites import SpatialKernel, coordinate_names
 from .tail_fit import ExpectileFit, Selection, Trends
 from .trend import fit_trend
@@ -171,8 +171,8 @@ def _regress(quantile: bool, curves: Curves, y: Any, level: Any, **options: Any)
 
     metric, locating, slopes = options["metric"], options["locating"], options["slopes"]
     geometry, values = _geometry(grid, values, sample, metric, locating, slopes)
-    points, slopes = geometry.points(values), geometry.slopes
-    training = Training(geometry, points, y, _typical(points.size, sample.weights))
+    (points, typical_size), slopes = _points(geometry, values, sample.weights), geometry.slopes
+    training = Training(geometry, points, y, typical_size)
     sample, count = sample.ordered_by(y, points.size), len(curves)
 
     usable, neighbours = count - len(flagged(sample.weights[:count] == 0)), options["neighbours"]
@@ -230,8 +230,9 @@ def _floor(y: Array, weights: Array) -> Array:
 
 
 @compiled
-def _typical(sizes: Array, weights: Array) -> Array:
-    return jnp.nan_to_num(median(sizes, weights > 0))
+def _points(geometry: Geometry, values: Array, weights: Array) -> tuple[Points, Array]:
+    points = geometry.points(values)
+    return points, jnp.nan_to_num(median(points.size, weights > 0))
 
 
 @compiled

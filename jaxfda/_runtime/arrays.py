@@ -149,8 +149,11 @@ def where(condition: AnyArray, first: AnyArray, second: AnyArray) -> AnyArray:
 
 def take(array: AnyArray, index: Any) -> AnyArray:
     """`array[index]` between compiled functions, where only the index may be traced."""
+    array = on_host(array) if is_concrete(index) else jnp.asarray(array)
+    if isinstance(array, np.ndarray):
+        return array[index]
     with eagerly((array, index)):
-        return on_host(array)[index] if is_concrete(index) else jnp.asarray(array)[index]
+        return array[index]
 
 
 def take_rows(tree: Tree, index: Any, count: int = 0) -> Tree:

@@ -68,10 +68,12 @@ def compiled(function: Function) -> Function:
         leaves = jax.tree.leaves(arguments, lambda node: isinstance(node, Traced))
         # A user's function is passed in to be called many times, and may hold any amount of work.
         largest = max(
-            (32 * x.cost if isinstance(x, Traced) else np.size(x) for x in leaves), default=0
+            (8 * x.cost if isinstance(x, Traced) else np.size(x) for x in leaves), default=0
         )
         with jax.core.eval_context():
-            results = jitted(function, compiler_options(largest))(*arguments, **settings)
+            results = jitted(function, compiler_options(largest, 4 * largest))(
+                *arguments, **settings
+            )
         return jax.tree.map(on_host, results)
 
     return cast(Function, call)
