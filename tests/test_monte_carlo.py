@@ -203,3 +203,5 @@ def test_batched_lapack_calls_never_run_side_by_side():
 
     assert workers(lambda key: jax.numpy.linalg.inv(jax.random.normal(key, (9, 9)))) == 1
     assert workers(fits) == workers(draw)
+    correlated = workers(lambda key: jax.random.multivariate_normal(key, np.zeros(3), np.eye(3)))
+    assert correlated == workers(draw)  # Its one factorisation serves the whole batch.

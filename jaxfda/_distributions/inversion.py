@@ -15,7 +15,16 @@ from .._math.arithmetic import ratio
 from .._math.ordering import count_below
 from .._runtime.arrays import epsilon
 from .._runtime.derivatives import with_rule_kept
-from .._runtime.primitives import at, bin_sums, count_true, float_bits, running_sum, shifted, sort
+from .._runtime.primitives import (
+    at,
+    bin_sums,
+    count_true,
+    float_bits,
+    materialised,
+    running_sum,
+    shifted,
+    sort,
+)
 from .segments import Segments
 
 
@@ -35,7 +44,7 @@ def _flat() -> float:
 
 def _sorted_knots(knots: Array, weights: Array, linear: bool) -> _Knots:
     used = (weights > 0) | (shifted(weights, -1, 0) > 0) if linear else weights > 0
-    ordered = sort(jnp.where(used, knots, jnp.inf))
+    ordered = materialised(sort(jnp.where(used, knots, jnp.inf)))
     last = count_true(used) - 1
     rank = jnp.minimum(count_below(ordered, knots), len(knots) - 1)
     ordered = jnp.where(ordered < jnp.inf, ordered, jnp.where(last < 0, 0, at(ordered, last)))
@@ -64,7 +73,7 @@ def _masses(knots: Array, weights: Array, order: _Knots, linear: bool) -> tuple[
     share = weights * ratio(scale, weights.sum())
     rise = (knots - shifted(knots, 1, knots[0])) * (1 / order.unit)
     level = jnp.abs(rise) < _flat()
-    slope = jnp.where(level, 0, share / jnp.where(level, 1, rise))
+    slope = materialised(jnp.where(level, 0, share / jnp.where(level, 1, rise)))
     # A nearly level segment adds a huge slope and later removes it. Multiples of one quantum sum
     # exactly, so keeping them apart from the remainders leaves no trace of it.
     quantum = scale / 32
@@ -77,7 +86,7 @@ def _masses(knots: Array, weights: Array, order: _Knots, linear: bool) -> tuple[
     fine = jnp.where(upper, -shifted(running_sum(fine, reverse=True), -1, 0), running_sum(fine))
     gaps = jnp.diff(order.ordered, append=order.ordered[-1:]) * (1 / order.unit)
     between = jnp.maximum(running_sum(coarse) + fine, 0) * gaps
-    return running_sum(atoms + between), between
+    return materialised((running_sum(atoms + between), between))
 
 
 def quantile_breaks(knots: Array, weights: Array, linear: bool) -> Float[Array, " B"]:

@@ -84,13 +84,12 @@ class Averages(NamedTuple):
 
 @compiled
 def prepare_averages(
-    smoother: LinearSmoother, sample: Sample, x: Array, *columns: Array
+    smoother: LinearSmoother, sample: Sample, x: Array, responses: Array, total: Array
 ) -> Averages:
-    responses = jnp.column_stack(columns)
-    low, high = extent(responses, sample.weights > 0)
-    return Averages(
-        low, high, smoother.summarise(x, sample, responses - nearest_zero(low, high)[None])
-    )
+    """For the columns of `responses`, and then `total`."""
+    low, high = map(jnp.append, *(extent(part, sample.weights > 0) for part in (responses, total)))
+    centred = jnp.column_stack([responses, total]) - nearest_zero(low, high)[None]
+    return Averages(low, high, smoother.summarise(x, sample, centred))
 
 
 class FrechetFit(Fit):

@@ -140,7 +140,7 @@ def _hold_out(
     sample: Sample, data: FrechetData, space: QuantileSpace, rows: Array, *, kernel: Kernel
 ) -> tuple[tuple[Sample, FrechetData], tuple[Averages, Array, QuantileSpace]]:
     """The rows to predict, and all that predicting them needs but a bandwidth."""
-    averages = prepare_averages(LocalLinear(jnp.ones(()), kernel), sample, data.x, data.quantiles)
+    averages = prepare_averages(LocalLinear(jnp.ones(()), kernel), sample, *data)
     mean = weighted_mean(data.quantiles, sample.weights)
     return take_rows((sample.ordered_by(), data), rows), (averages, mean, space)
 
@@ -155,9 +155,8 @@ def _held_out_losses(
     held_out, (x, quantiles, _) = rows
     deviations, enough, identified = smoother.local_average(averages.summary, x, held_out)
     # A curve that cannot be predicted is charged the error of the overall mean.
-    fitted = jnp.where(
-        (enough & identified)[:, None], averages.origin[None] + deviations, mean[None]
-    )
+    fitted = (averages.origin[None] + deviations)[:, :-1]
+    fitted = jnp.where((enough & identified)[:, None], fitted, mean[None])
     return squared_distance(space.project(fitted), quantiles, space.levels)
 
 

@@ -106,8 +106,14 @@ class Batches:
         XLA gives one CPU device little parallelism within a batch, so each core runs its own. But
         batched LAPACK calls share XLA's thread pool, and several at once can deadlock it.
         """
-        lapack = any(step.primitive in _LAPACK for step in equations(self.function.steps.jaxpr))
-        return cores() if on_cpu() and len(devices()) == 1 and not lapack else 1
+        if not on_cpu() or len(devices()) > 1:
+            return 1
+        if not any(step.primitive in _LAPACK for step in equations(self.function.steps.jaxpr)):
+            return cores()
+        batch = jax.make_jaxpr(functools.partial(_batch, self.function.steps))
+        steps = equations(batch(np.zeros(self.size, np.uint32), self.function.constants).jaxpr)
+        batched = any(x.primitive in _LAPACK and x.invars[0].aval.ndim > 2 for x in steps)
+        return 1 if batched else cores()
 
 
 def _batch(steps: Any, indices: Array, constants: list[Array]) -> list[Array]:

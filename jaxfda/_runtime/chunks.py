@@ -23,7 +23,7 @@ from jaxtyping import Array, PyTree
 from .arrays import AnyArray, Tree, eagerly, host_buffer, is_concrete, on_cpu, on_host
 from .compiling import Options, compiler_options, everywhere, jitted
 from .sizes import pad
-from .threads import on_threads
+from .threads import cores, on_threads
 
 # Numbers in a chunk's largest intermediate array: about a cache on a CPU, far more on a GPU.
 _CPU_BUDGET = 2**17
@@ -120,17 +120,21 @@ def _in_sequence(rows: PyTree, shared: tuple, *, task: _Task, size: int) -> PyTr
 
 def _on_cores(rows: PyTree, shared: tuple, task: _Task, size: int, work: int) -> PyTree:
     count = count_rows(rows)
-    size, (leaves, structure) = min(size, total := power_of_two(count)), jax.tree.flatten(rows)
-    largest = max(
-        *(total * math.prod(x.shape[1:]) for x in leaves), *map(np.size, jax.tree.leaves(shared)), 0
-    )
+    total, (leaves, structure) = power_of_two(count), jax.tree.flatten(rows)
+    sizes = [total * math.prod(x.shape[1:]) for x in leaves]
+    size, largest = min(size, total), max([*sizes, *map(np.size, jax.tree.leaves(shared))])
     program = jitted(_in_sequence, compiler_options(largest, total * work, alone=total == 1))
+
+    inner = size
+    if count >= 8 * size * cores():
+        # With plenty to share out, fewer calls cost less, and smaller chunks suit the cache better.
+        size, inner = 2 * size, max(size // 2, min(size, 32))
 
     def run(start: int) -> PyTree:
         chunk = [
             pad(on_host(x)[start : start + size], size) if len(x) == count else x for x in leaves
         ]
-        found = program(structure.unflatten(chunk), shared, task=task, size=size)
+        found = program(structure.unflatten(chunk), shared, task=task, size=inner)
         return jax.tree.map(lambda x: np.asarray(x)[: count - start], found)
 
     if count <= size:
