@@ -19,7 +19,7 @@ Options: TypeAlias = tuple[tuple[str, Any], ...]
 
 # Optimising a program costs a few tenths of a second, which only a large job earns back. So a job's
 # size sets the level. Nothing else does, or the same call could round differently the next time.
-_TINY_ARRAY, _TINY_WORK = 2**16, 2**18
+_TINY_ARRAY, _TINY_WORK = 2**16, 2**20
 _MODERATE_WORK = 2**23
 _WIDE_VECTORS = "xla_cpu_prefer_vector_width", 512  # By default half of a wide unit is idle.
 _ONE_CORE = "xla_disable_hlo_passes", "cpu-parallel-task-assigner"
@@ -41,7 +41,7 @@ def compiler_options(largest: int, work: int = 0, *, alone: bool = True) -> Opti
     if max(largest, work) > _MODERATE_WORK:
         return (_WIDE_VECTORS,) if alone else (_WIDE_VECTORS, _ONE_CORE)
     tiny = largest <= _TINY_ARRAY and work <= _TINY_WORK
-    return *_QUICKLY, _WIDE_VECTORS, _ONE_CORE, ("xla_backend_optimization_level", int(not tiny))
+    return *_QUICKLY, _ONE_CORE, ("xla_backend_optimization_level", int(not tiny))
 
 
 @functools.cache
