@@ -39,7 +39,7 @@ from ._smoothing.bandwidth import loo_error, select_bandwidth
 from ._smoothing.denoise import denoise
 from ._smoothing.smoothing import smooth
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "Backtest",

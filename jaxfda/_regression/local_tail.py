@@ -16,7 +16,7 @@ from .._math.selection import kth_smallest
 from .._runtime.arrays import take_rows
 from .._runtime.chunks import map_rows
 from .._runtime.compiling import compiled_if_traced
-from .._runtime.primitives import at, count_true, sort
+from .._runtime.primitives import at, count_true, materialised, sort
 from .._runtime.tracing import Portable
 from .losses import Level, expectile_loss, pinball_loss
 from .neighbours import Neighbourhood, Training, kernel_weights, neighbourhood, with_room
@@ -132,7 +132,7 @@ def _held_out(row: Array, model: TailModel, sample: Sample, *, slots: int) -> tu
         return kernel_weights(near, squared_radius, model.kernel, most is not None)
 
     def mean_loss(squared_radius: Array) -> Array:
-        kernel = weights(squared_radius)
+        kernel = materialised(weights(squared_radius))
         predictions, _ = _solve(near, kernel, levels, model.quantile, None)
         return loss(own - jnp.where(kernel.sum() > 0, predictions, mean), levels).mean()
 

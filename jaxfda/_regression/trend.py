@@ -1,6 +1,7 @@
 """Kernel estimates of a trend over space."""
 
 import dataclasses
+import math
 from typing import Any, NamedTuple
 
 import equinox as eqx
@@ -225,9 +226,22 @@ def _elsewhere(
 
 @compiled
 def _cv_error(rows: _Rows, totals: _Totals, bandwidth: Array, *, spatial: SpatialKernel) -> Array:
-    size, scored = len(totals.weight), totals.scored
+    error, weight = _held_out_errors(totals.scored[None], bandwidth, rows, totals, spatial=spatial)
+    return error[0] / weight[0]
+
+
+def _held_out_errors(
+    sites: Int[Array, "1 k"],
+    bandwidth: Array,
+    rows: _Rows,
+    totals: _Totals,
+    *,
+    spatial: SpatialKernel,
+) -> tuple[Float[Array, " 1"], Float[Array, " 1"]]:
+    """The summed error of predicting each row at some sites from all other rows, and its weight."""
+    size, scored = len(totals.weight), sites[0]
     weight, total = map_chunks(
-        _elsewhere, scored, totals, bandwidth, cost=size // 2, spatial=spatial
+        _elsewhere, scored, totals, bandwidth, cost=2 * size, spatial=spatial
     )
     slot = jnp.full(size, -1).at[scored].set(np.arange(len(scored)))[rows.site]
     deviations = rows.values.reshape(len(slot), -1) - totals.origin[None]
@@ -240,14 +254,17 @@ def _cv_error(rows: _Rows, totals: _Totals, bandwidth: Array, *, spatial: Spatia
     mean = weighted_mean(deviations, rows.weights)[None]
     fitted = jnp.where(weight[:, None] > 0, total * ratio(1, weight)[:, None], mean)
     errors = jnp.mean((deviations - fitted) ** 2, 1)
-    return weighted_mean(errors, jnp.where(slot >= 0, rows.weights, 0))
+    weights = jnp.where(slot >= 0, rows.weights, 0)
+    return jnp.sum(weights * errors, keepdims=True), weights.sum(keepdims=True)
 
 
 @compiled_if_traced
 def _tune(rows: _Rows, totals: _Totals, *, spatial: SpatialKernel) -> Tuned:
-    # Rows share their sites' sums, so the error is taken all at once, as that of a single row.
-    cost = len(totals.weight) ** 2
-    error = summed_over_rows(_error_of_all, np.ones(1), rows, totals, cost=cost, spatial=spatial)
+    # Each part of the sites takes a pass over all rows, so there are only enough to share out.
+    pairs = len(totals.scored) * len(totals.weight)
+    parts = totals.scored.reshape(math.gcd(len(totals.scored), 4) if pairs >= 2**19 else 1, -1)
+    cost = pairs // len(parts)
+    error = summed_over_rows(_held_out_errors, parts, rows, totals, cost=cost, spatial=spatial)
     return scan_then_minimise(
         error, _search_range(totals, spatial=spatial), kinked=spatial.kernel.compact
     )
@@ -262,9 +279,3 @@ def _search_range(totals: _Totals, *, spatial: SpatialKernel) -> SearchRange:
         spread = EARTH_RADIUS_KM * jnp.radians(jnp.linalg.norm(spread))
     unit = jnp.where(spread > 0, spread, 1) / spatial.kernel.deviation
     return SearchRange.of(unit / (2 * used.sum()), 8 * unit)
-
-
-def _error_of_all(
-    one: Array, bandwidth: Array, rows: _Rows, totals: _Totals, *, spatial: SpatialKernel
-) -> tuple[Array, Array]:
-    return one * _cv_error(rows, totals, bandwidth, spatial=spatial), one
