@@ -75,7 +75,7 @@ def _unmasked(array: np.ma.MaskedArray) -> np.ndarray:
     if not np.ma.is_masked(array):
         return np.asarray(array)
     if array.dtype.kind in "mM":
-        return np.ma.filled(array, array.dtype.type("NaT"))
+        return np.where(np.ma.getmaskarray(array), np.array("NaT", array.dtype), array.data)
     if array.dtype.kind in "OUT":
         return np.where(np.ma.getmaskarray(array), np.array(None), array.data)
     return np.ma.filled(array.astype(float), np.nan)

@@ -141,4 +141,4 @@ def _dates_if_spelt(array: np.ndarray, name: str) -> np.ndarray:
             f"{listing(given[dates.isna()].astype(np.int64))}. Correct them; or, if these are "
             "plain numbers, subtract an offset."
         )
-    return np.append(dates.to_numpy(), np.datetime64("NaT"))[index].reshape(array.shape)
+    return np.append(dates.to_numpy(), np.datetime64("NaT", "s"))[index].reshape(array.shape)
