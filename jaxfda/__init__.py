@@ -11,6 +11,7 @@ from ._distributions.spells import Spells, spells
 from ._distributions.transform import exceedance, pool, soft_exceedance
 from ._distributions.wasserstein import frechet_mean, wasserstein
 from ._inference.bands import Band, bootstrap_band
+from ._inference.calibration import calibrate
 from ._inference.checkpoint import read_checkpoint
 from ._inference.conformal import conformal_band, conformal_radius
 from ._inference.monte_carlo import monte_carlo
@@ -39,7 +40,7 @@ from ._smoothing.bandwidth import loo_error, select_bandwidth
 from ._smoothing.denoise import denoise
 from ._smoothing.smoothing import smooth
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 
 __all__ = [
     "Backtest",
@@ -63,6 +64,7 @@ __all__ = [
     "Tuned",
     "backtest",
     "bootstrap_band",
+    "calibrate",
     "conformal_band",
     "conformal_radius",
     "datasets",

@@ -20,17 +20,21 @@ from ._inference.bands import bootstrap_band
 from ._math.tuning import Tuned
 from ._regression.backtest import Backtest
 from ._regression.frechet_fit import FrechetFit
+from ._regression.tail_data import read_responses
+from ._regression.tail_fit import ExpectileFit
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 __all__ = [
     "backtests",
+    "calibration",
     "curves",
     "density",
     "exceedance",
     "expectile_fan",
     "force_of_centrality",
+    "importance",
     "sensitivity",
     "threshold_exceedance",
     "tuning",
@@ -250,6 +254,63 @@ def expectile_fan(
         names = [*names, "observed"]
     _legend(ax, drawn, names)
     ax.set(ylabel="Response")
+    return ax
+
+
+def importance(fit: ExpectileFit, predictor: int | str = 0, *, ax: "Axes | None" = None) -> "Axes":
+    """Which parts of a curve an automatic fit's predictions depend on: `fit.importance()`.
+
+    Args:
+        fit: An automatic fit.
+        predictor: Which set of curves to draw, by its position; or `"covariates"`.
+        ax: Where to draw.
+    """
+    table: Any = fit.importance()
+    sources, title = fit.predictors.sources, "Change in the prediction per standard deviation"
+    choices = [*range(len(sources)), *["covariates"] * (fit.predictors.covariates is not None)]
+    if predictor not in choices:
+        raise ValueError(f"`predictor` must be one of {choices}, not {predictor!r}.")
+    ax = _axes(ax)
+    if isinstance(predictor, str):
+        rows = table[table.time.isna()]
+        ax.barh(range(len(rows)), rows.importance, tick_label=list(map(_plain, rows.predictor)))
+        ax.set(xlabel=title)
+        return ax
+    rows = table[(table.predictor == fit.predictors.names[predictor]) & table.time.notna()]
+    ax.fill_between(rows.time, rows.importance, color="C0", alpha=0.3, linewidth=0)
+    ax.plot(rows.time, rows.importance, color="C0")
+    ax.set(xlabel="Level" if sources[predictor].is_distribution else "Time", ylabel=title)
+    return ax
+
+
+def calibration(predicted: Exceedance, y: Numbers, *, ax: "Axes | None" = None) -> "Axes":
+    """How often responses were at or below each predicted quantile, on scales that show the tails.
+
+    The shading is where 95% of such shares fall, if the predictions are right and independent.
+
+    Args:
+        predicted: From a fit's `distribution`, for curves that it has not seen.
+        y: Their responses.
+        ax: Where to draw.
+    """
+    ax, batch = _axes(ax), as_exceedance(predicted, "predicted")
+    y = np.asarray(read_responses(y, batch.labels))
+    levels = 1 / (1 + np.geomspace(len(y), 1 / len(y), 101))
+    gaps = np.asarray(batch.quantile(levels)) - y[:, None]
+    gaps = gaps[~np.isnan(gaps).any(1)]
+    # Wilson's interval, which stays inside (0, 1).
+    spare = 1.96**2 / len(gaps)
+    half = np.sqrt(spare * (levels * (1 - levels) + spare / 4))
+    low, high = ((levels + spare / 2 + sign * half) / (1 + spare) for sign in (-1, 1))
+    ax.fill_between(levels, low, high, color="0.88", linewidth=0)
+    ax.plot(levels, levels, color="0.5", linestyle="--")
+    ax.plot(levels, (gaps >= 0).mean(0), color="C0")
+    ticks, limits = [0.001, 0.01, 0.1, 0.5, 0.9, 0.99, 0.999], levels[[0, -1]]
+    ax.set(xscale="logit", yscale="logit", xlabel="Level", ylabel="Share at or below the quantile")
+    for axis in (ax.xaxis, ax.yaxis):
+        axis.set_ticks(ticks, list(map(str, ticks)))
+        axis.set_ticks([], minor=True)
+    ax.set(xlim=limits, ylim=limits)
     return ax
 
 

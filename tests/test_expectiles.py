@@ -255,7 +255,7 @@ def test_duplicates_ties_and_constants(rng, regress):
         atol=1e-5,
     )
     assert_array_equal(
-        regress(curves_of(x), np.full(117, 2.5), 0.7).predict(curves_of([0.5, 9])), 2.5
+        regress(curves_of(x), np.full(117, 2.5), 0.7, slopes=1).predict(curves_of([0.5, 9])), 2.5
     )
 
 
@@ -286,12 +286,14 @@ def test_cross_validation_holds_out_groups(rng, x64):
     )
 
 
-def test_automatic_fits_follow_a_trend_but_not_through_a_floor_of_zero(rng):
+def test_fits_that_choose_k_follow_a_trend_but_not_through_a_floor_of_zero(rng):
     x = rng.uniform(1, 2, 120)
-    automatic = fda.expectile_regression(curves_of(x), x)
+    automatic = fda.expectile_regression(curves_of(x), x, slopes=1)
     assert automatic.selection.candidates[0] == 10
     assert_allclose(automatic.predict(curves_of([-50, 1.5, 50])), [-50, 1.5, 50], rtol=1e-3)
-    assert fda.expectile_regression(curves_of(x), x - x.min()).predict(curves_of([-50])) == 0
+    assert (
+        fda.expectile_regression(curves_of(x), x - x.min(), slopes=1).predict(curves_of([-50])) == 0
+    )
     given = fda.expectile_regression(curves_of(x), x - x.min(), neighbours=40)
     assert_allclose(given.predict(curves_of([-50])), -50 - x.min(), rtol=1e-3)
 
@@ -321,7 +323,7 @@ def test_k_is_chosen_by_the_held_out_loss_at_the_levels(rng, regress, oracle, po
 @pytest.mark.heavy
 def test_a_one_per_cent_tail_is_passed_about_that_often(rng):
     scores, y = sample(rng, 5000)
-    fit = fda.quantile_regression(curves_of(scores[:1000]), y[:1000], 0.99)
+    fit = fda.quantile_regression(curves_of(scores[:1000]), y[:1000], 0.99, slopes=1)
     assert 0.002 < np.mean(y[1000:] > fit.predict(curves_of(scores[1000:]))) < 0.025
 
 
@@ -378,7 +380,7 @@ def test_automatic_fits_under_jit_and_vmap(rng):
 
     def predicted(values, y):
         curves = Curves.from_grid(values, TIMES)
-        return fda.expectile_regression(curves, y, 0.9, sites=sites).predict(
+        return fda.expectile_regression(curves, y, 0.9, sites=sites, slopes=1).predict(
             curves[:8], sites=sites[:8]
         )
 

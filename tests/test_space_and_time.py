@@ -108,7 +108,7 @@ def test_a_model_is_handed_nothing_from_the_future(horizon):
 def test_changing_the_future_changes_no_forecast(rng, capsys):
     panels, sites = rng.normal(size=(2, 4, 44)).cumsum(2), rng.random((4, 2))
     changed = np.where(np.arange(44) >= 42, 1e3, panels)
-    model = fda.regression_forecaster(detrend=True)
+    model = fda.regression_forecaster(detrend=True, slopes=1)
     before, after = (
         fda.backtest(fda.lagged_curves(*x, 13, sites=sites), model, days=3, progress=True)
         for x in (panels, changed)
@@ -135,8 +135,8 @@ def test_covid_backtest(data_folder):
     data = fda.lagged_curves(covid.new_cases, covid.hospitalised, 30, sites=covid.sites)
     data = data[data.days < 320]
     models = (
-        fda.regression_forecaster(detrend=True),
-        fda.regression_forecaster(change=True),
+        fda.regression_forecaster(detrend=True, slopes=1),
+        fda.regression_forecaster(change=True, slopes=1),
         fda.persistence_forecaster,
     )
     paper, change, persistence = (fda.backtest(data, model, days=5) for model in models)

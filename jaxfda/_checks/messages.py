@@ -1,19 +1,22 @@
 """Say which items are at fault. Nothing can be said of traced ones, which become NaN instead."""
 
+import contextlib
 import datetime
 import inspect
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
+import equinox as eqx
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Bool
 
 from .._runtime.arrays import AnyArray, eagerly, is_concrete, on_host
 
-_PACKAGE = str(Path(__file__).parent.parent)
+# Equinox stands between a user and the methods of our results.
+_PACKAGES = str(Path(__file__).parent.parent), str(Path(eqx.__file__).parent)
 
 
 class JaxfdaWarning(UserWarning):
@@ -23,9 +26,20 @@ class JaxfdaWarning(UserWarning):
 def warn(message: str) -> None:
     """Warn at the user's own line, however deep in the library the cause was found."""
     frame, level = inspect.currentframe(), 1
-    while frame is not None and frame.f_code.co_filename.startswith(_PACKAGE):
+    while frame is not None and frame.f_code.co_filename.startswith(_PACKAGES):
         frame, level = frame.f_back, level + 1
     warnings.warn(message, JaxfdaWarning, stacklevel=level)
+
+
+@contextlib.contextmanager
+def renaming(name: str, users_name: str) -> Iterator[None]:
+    """Errors about an argument call it what the user did."""
+    try:
+        yield
+    except (TypeError, ValueError) as error:
+        if error.args and isinstance(error.args[0], str):
+            error.args = error.args[0].replace(f"`{name}`", f"`{users_name}`"), *error.args[1:]
+        raise
 
 
 def listing(items: Iterable[Any], noun: str = "") -> str:

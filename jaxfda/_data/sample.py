@@ -107,7 +107,11 @@ class Sample:
 
     def resampling(self, count: int) -> "Resampling":
         """For the first `count` rows, which are all but the padding."""
-        return Resampling(trim(self.weights, count), trim(_numbered_groups(self), count))
+        return Resampling(trim(self.weights, count), trim(self.numbered()[1], count))
+
+    def numbered(self) -> tuple[Int[Array, " n"], Int[Array, " n"]]:
+        """Each row's place, and its group's number, in the order of the data that they hold."""
+        return _numbered(self)
 
 
 def read_sample(
@@ -138,12 +142,12 @@ def _scored_rows(sample: Sample) -> tuple[Array, Array]:
 
 
 @compiled
-def _numbered_groups(sample: Sample) -> Array:
-    """Each row's group, numbered in the order of the data that it holds."""
-    groups = sample.groups[own_order(sample.keys, sample.weights > 0)]
-    places = jnp.arange(len(groups), dtype=jnp.int32)
+def _numbered(sample: Sample) -> tuple[Array, Array]:
+    order = own_order(sample.keys, sample.weights > 0)
+    groups, places = sample.groups[order], jnp.arange(len(order), dtype=jnp.int32)
     first = jax.ops.segment_min(places, groups, len(groups))
-    return (running_count(first[groups] == places) - 1)[first[sample.groups]]
+    numbers = (running_count(first[groups] == places) - 1)[first[sample.groups]]
+    return places.at[order].set(places), numbers
 
 
 class Resampling(NamedTuple):

@@ -13,6 +13,7 @@ from .._checks.arguments import (
     as_non_negative,
     as_numbers,
     as_positive,
+    as_share,
     as_thresholds,
     check_resolved,
     check_size,
@@ -197,6 +198,25 @@ class Exceedance(eqx.Module):
         """Q(q), the least value that the curve is at or below for a share q of its time: eq. 14."""
         return self._evaluate(functionals.quantile, _as_levels(q, "q"))
 
+    def mean(self) -> Float[Array, " n"]:
+        """The mean value over observed time."""
+        return self._evaluate(functionals.mean, np.zeros(()))
+
+    def expectile(self, level: Numbers) -> Float[Array, "n *m"]:
+        """The value that minimises the mean `expectile_loss`, at levels strictly inside (0, 1)."""
+        levels = as_share(level, "level")
+        return self._evaluate(functionals.expectile, levels, np.float64(1) - levels)
+
+    def expected_shortfall(self, level: Numbers) -> Float[Array, "n *m"]:
+        """The mean beyond that quantile: of the highest values, which fill 1 − `level` of the time.
+
+        Examples:
+            >>> fda.Exceedance.from_samples([1.0, 2, 3, 10]).expected_shortfall(0.5).tolist()
+            [6.5]
+        """
+        levels = as_share(level, "level")
+        return self._evaluate(functionals.expected_shortfall, levels, np.float64(1) - levels)
+
     def density(self, u: Numbers, delta: Numbers | None = None) -> Float[Array, "n *m"]:
         """The difference quotient (F(u + δ) − F(u − δ)) / 2δ, eq. 15 of the exceedance paper.
 
@@ -254,7 +274,8 @@ def _evaluate(
         flat[0]
     )
     repeats = -(-len(flat[0]) // BLOCK) if soft or not inverts else 1
-    options = {"cost": cost, "repeats": repeats * (8 if soft else 1), "functional": functional}
+    repeats *= 8 if soft or functional is functionals.expectile else 1
+    options = {"cost": cost, "repeats": repeats, "functional": functional}
     found = map_rows(functionals.evaluate, batch.rows(), flat, **options)
     return found.reshape(len(batch), *shape)
 

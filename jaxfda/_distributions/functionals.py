@@ -2,10 +2,12 @@
 
 from collections.abc import Callable
 
+import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from .._math.arithmetic import ratio
+from .._runtime.chunks import in_blocks
 from .laws import Distribution, Law
 
 _DELTA_SHARE = 0.05
@@ -53,6 +55,42 @@ def time_between(law: Law, duration: Array, low: Array, high: Array) -> Array:
 def quantile(law: Law, duration: Array, levels: Array) -> Array:
     """Eq. 14."""
     return law.quantile(levels)
+
+
+def mean(law: Law, duration: Array, nothing: Array) -> Array:
+    return law.mean() + nothing
+
+
+def expected_shortfall(law: Law, duration: Array, levels: Array, rest: Array) -> Array:
+    """Q + E max(Y − Q, 0) / (1 − level), which holds with ties too (Rockafellar and Uryasev 2002).
+
+    `rest` is 1 − `levels`, found before rounding.
+    """
+    quantiles = law.quantile(levels)
+    return quantiles + in_blocks(jax.vmap(law.excess), quantiles) / rest
+
+
+def expectile(law: Law, duration: Array, levels: Array, rest: Array) -> Array:
+    """The e at which level × E max(Y − e, 0) = (1 − level) × E max(e − Y, 0)."""
+
+    def solve(sides: tuple[Array, Array]) -> Array:
+        def step(e: Array, law: Law, sides: tuple[Array, Array]) -> Array:
+            above, below = sides
+            share = _share(law, law.above(e[None]))[0]
+            slope = jax.lax.stop_gradient(above * share + below * (1 - share))
+            return e + (above * law.excess(e) - below * law.excess(e, -1)) / slope
+
+        # From the mean, Newton's steps all go one way, so one that does not is only rounding.
+        fixed = jax.lax.stop_gradient((law, sides))
+        way, start = jnp.sign(fixed[1][0] - fixed[1][1]), fixed[0].mean()
+        _, found, _ = jax.lax.while_loop(
+            lambda state: (way * (state[1] - state[0]) > 0) & (state[2] < 100),
+            lambda state: (state[1], step(state[1], *fixed), state[2] + 1),
+            (-way * jnp.inf, start, 0),
+        )
+        return step(step(found, law, sides), law, sides)  # Each step carries one more derivative.
+
+    return in_blocks(jax.vmap(solve), (levels, rest))
 
 
 def density(law: Law, duration: Array, u: Array, delta: Array | None = None) -> Array:

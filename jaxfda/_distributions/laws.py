@@ -12,13 +12,13 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from .._math.arithmetic import ratio
+from .._math.arithmetic import nearest_zero, ratio
 from .._math.ordering import count_below
 from .._runtime.arrays import AnyArray, epsilon, take
 from .._runtime.chunks import in_blocks
 from .._runtime.primitives import at, shifted, sort
 from .inversion import exact_quantiles, quantile_breaks
-from .segments import Segments, share_above, soft_share_above
+from .segments import Segments, mean_excess, share_above, soft_mean_excess, soft_share_above
 from .soft_inversion import smooth_quantiles
 
 _SOFT_JUMPS = 256
@@ -59,12 +59,29 @@ class Law(eqx.Module):
         total = segments.weights.sum()
         return jnp.where(beneath | (weight > total), total, weight)
 
+    def mean(self) -> Float[Array, ""]:
+        start, end, weights = segments = self.segments()
+        origin = nearest_zero(*segments.extent())
+        return origin + _average((start - origin) + (end - origin), weights) / 2
+
+    def excess(self, threshold: Float[Array, ""], sign: float = 1) -> Float[Array, ""]:
+        """The mean amount by which values pass a threshold; or, for a `sign` of −1, fall short."""
+        segments = self.segments().scaled(sign)
+        return _average(self.excesses(segments, sign * threshold), segments.weights)
+
+    def excesses(self, segments: Segments, threshold: Array) -> Float[Array, " K"]:
+        return mean_excess(segments, threshold)
+
     def support(self) -> tuple[Array, Array]:
         return self.segments().extent()
 
     def spread(self) -> Array:
         low, high = self.segments().extent()
         return high - low
+
+
+def _average(values: Array, weights: Array) -> Array:
+    return ratio(jnp.sum(weights * jnp.where(weights > 0, values, 0)), weights.sum())
 
 
 class Piecewise(Law):
@@ -133,6 +150,9 @@ class Soft(Law):
         return jnp.where(
             finite & (inside <= total), inside, jnp.where(thresholds == jnp.inf, 0, total)
         )
+
+    def excesses(self, segments: Segments, threshold: Array) -> Array:
+        return soft_mean_excess(segments, threshold, self.temperature)
 
     def support(self) -> tuple[Array, Array]:
         return jnp.array(-jnp.inf), jnp.array(jnp.inf)

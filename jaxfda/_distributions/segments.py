@@ -26,6 +26,9 @@ class Segments(NamedTuple):
         rising = self.start < self.end
         return jnp.where(rising, self.start, self.end), jnp.where(rising, self.end, self.start)
 
+    def scaled(self, factor: Array | float) -> "Segments":
+        return Segments(factor * self.start, factor * self.end, self.weights)
+
     def extent(self) -> tuple[Array, Array]:
         """The least and the greatest value, or zeros if no time was observed."""
         (low, high), used = self.ordered(), self.weights > 0
@@ -58,3 +61,29 @@ def soft_share_above(segments: Segments, threshold: Array, temperature: Array) -
     middle = jax.nn.sigmoid((start + end) / 2)
     series = middle + jnp.where(short, rise, 0) ** 2 / 24 * middle * (1 - middle) * (1 - 2 * middle)
     return jnp.where(short, series, quotient)
+
+
+def mean_excess(segments: Segments, threshold: Array) -> Array:
+    """The mean of max(y − threshold, 0) along each segment."""
+    low, high = (y - threshold for y in segments.ordered())
+    return share_above(segments, threshold) * (jnp.where(low >= 0, low, 0) + high) / 2
+
+
+def soft_mean_excess(segments: Segments, threshold: Array, temperature: Array) -> Array:
+    """The mean of temperature × softplus((y − threshold) / temperature) along each segment."""
+    start, end = ((y - threshold) * (1 / temperature) for y in (segments.start, segments.end))
+    rise, middle = end - start, (start + end) / 2
+    short = jnp.abs(rise) < 5 * epsilon() ** 0.2
+
+    def bend(x: Array) -> Array:
+        """The integral of softplus − max(·, 0) up to x, by the dilogarithm's Bernoulli series."""
+        w = jnp.log1p(jnp.exp(jnp.where(x >= 0, -x, x)))
+        odd = jnp.array([1 / 526901760, -1 / 10886400, 1 / 211680, -1 / 3600, 1 / 36, 1])
+        tail = w * jnp.polyval(odd, w**2) + w**2 / 4
+        return jnp.where(x >= 0, jnp.pi**2 / 6 - tail, tail)
+
+    bent = (bend(end) - bend(start)) / jnp.where(short, 1, rise)
+    slope = jax.nn.sigmoid(middle)
+    series = jax.nn.softplus(middle) + jnp.where(short, rise, 0) ** 2 / 24 * slope * (1 - slope)
+    hard = mean_excess(segments, threshold)
+    return jnp.where(short, temperature * series, hard + temperature * bent)

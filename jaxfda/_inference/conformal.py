@@ -121,19 +121,29 @@ def conformal_band(
 def _radius(
     distances: Array, duration: Array, groups: Array | None, training: Sample, confidence: Array
 ) -> Array:
-    present = jnp.where(jnp.isnan(duration), 0.0, 1.0)
+    return conformal_bound(distances, ~jnp.isnan(duration), groups, training, confidence)
+
+
+def conformal_bound(
+    scores: Array, present: Array, groups: Array | None, training: Sample, confidence: Array
+) -> Float[Array, ""]:
+    """The least of the present scores that a new one stays at or under with this chance.
+
+    Each group counts as one draw. With none given, they are taken to be as large as in `training`.
+    """
+    present = jnp.where(present, 1.0, 0.0)
     if groups is None:
         sizes = training.group_sums((training.weights > 0) * 1.0)
         shares = present * jnp.sum(sizes > 0) / sizes.sum()
     else:
         shares = ratio(present, jax.ops.segment_sum(present, groups, len(groups))[groups])
-    # A curve that the fit cannot predict is covered by no radius. Nor is the new group, which
+    # A curve that the fit cannot predict is covered by no bound. Nor is the new group, which
     # counts as one more.
-    distances = jnp.where(jnp.isnan(distances), jnp.inf, distances)
-    order = jnp.argsort(distances)
+    scores = jnp.where(jnp.isnan(scores), jnp.inf, scores)
+    order = jnp.argsort(scores)
     needed = confidence * (shares.sum() + 1)
     enough = jnp.cumsum(shares[order]) >= needed * (1 - 1e-6)
-    return jnp.where(enough.any(), distances[order[jnp.argmax(enough)]], jnp.inf) + 0 * confidence
+    return jnp.where(enough.any(), scores[order[jnp.argmax(enough)]], jnp.inf) + 0 * confidence
 
 
 def _extremes(curve: Distribution, radius: Array, thresholds: Array) -> tuple[Array, Array]:

@@ -4,11 +4,12 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any
 
+import narwhals as nw
 import numpy as np
 from tqdm import tqdm
 
 from .._checks.arguments import as_count, as_finite, as_scalar, as_share, is_table, without_infinity
-from .._checks.types import Numbers, Selector
+from .._checks.types import Frame, Numbers, Selector
 from .._data.curves import Curves
 from .._data.pairing import along_dimensions, index_of, labels_of, with_rows_of
 from .._runtime.arrays import take
@@ -16,6 +17,7 @@ from .expectile import expectile
 from .losses import pinball_loss
 from .tail import expectile_regression
 from .tail_fit import ExpectileFit
+from .violations import independence_p_value, rate_p_value
 
 
 @dataclasses.dataclass(frozen=True)
@@ -65,6 +67,7 @@ class Backtest:
             expectile is exceeded more often than 5% of the time: 12.7% under normality.
         forecasts: Every forecast, in the order of `rows`.
         rows: The rows that were forecast.
+        level: The level at which they were.
     """
 
     days: np.ndarray
@@ -72,10 +75,39 @@ class Backtest:
     violation_rate: np.ndarray
     forecasts: np.ndarray
     rows: Lagged
+    level: float
+
+    @property
+    def rate_p_value(self) -> float:
+        """Kupiec's test that forecasts are exceeded 1 − `level` of the time, as quantiles are."""
+        return rate_p_value(self._violations(), 1 - self.level, self.rows.horizon)
+
+    @property
+    def independence_p_value(self) -> float:
+        """Christoffersen's test that a site's violations do not come in runs."""
+        return independence_p_value(self._violations(), self.rows.horizon)
+
+    def to_frame(self, *, backend: str = "pandas") -> Frame:
+        """A row for each forecast: its `day`, `site`, `y` and `forecast`."""
+        rows = self.rows
+        table = {"day": rows.days, "site": rows.site_index, "y": rows.y, "forecast": self.forecasts}
+        return nw.from_dict(table, backend=backend).to_native()  # pyright: ignore[reportArgumentType]
 
     def __repr__(self) -> str:
         loss, rate = self.loss.mean(), self.violation_rate.mean()
-        return f"Backtest({len(self.days)} days, mean loss {loss:.4g}, violation rate {rate:.1%})"
+        return (
+            f"Backtest({len(self.days)} days, mean loss {loss:.4g}, violation rate {rate:.1%})\n"
+            f"  a rate of {1 - self.level:.1%}, as for a quantile: p = {self.rate_p_value:.2g}\n"
+            f"  independent violations: p = {self.independence_p_value:.2g}"
+        )
+
+    def _violations(self) -> np.ndarray:
+        days, sites = self.rows.days - self.days[0], self.rows.site_index
+        panel = np.full((days.max() + 1, sites.max() + 1), np.nan)
+        panel[days, sites] = np.where(
+            np.isnan(self.forecasts), np.nan, self.rows.y > self.forecasts
+        )
+        return panel
 
 
 Forecaster = Callable[[Lagged, Lagged, float], Numbers]
@@ -160,7 +192,8 @@ def regression_forecaster(
         regress: `expectile_regression` or `quantile_regression`.
         detrend: Remove spatial trends first. The data must have `sites`.
         change: Model the change since the latest known response, not the response itself.
-        **options: Passed on to `regress`.
+        **options: Passed on to `regress`. With none the fit is automatic; `slopes=1` gives the
+            expectile paper's.
 
     Returns:
         A function to give `backtest` as its `model`.
@@ -224,13 +257,15 @@ def backtest(
         progress: Whether to show a progress bar; by default only in a terminal.
 
     Returns:
-        Every forecast, with each day's loss and violation rate.
+        Every forecast, with each day's loss and violation rate, and tests of the violations.
 
     Examples:
         >>> doubling = [2.0 ** np.arange(8)]
         >>> data = fda.lagged_curves(doubling, doubling, window=2)
         >>> fda.backtest(data, fda.persistence_forecaster, days=3)
         Backtest(3 days, mean loss 0, violation rate 0.0%)
+          a rate of 5.0%, as for a quantile: p = 0.58
+          independent violations: p = 1
     """
     if not isinstance(data, Lagged):
         raise TypeError(f"`data` must come from `lagged_curves`, not be {type(data).__name__}.")
@@ -250,4 +285,4 @@ def backtest(
     index = np.searchsorted(tested, rows.days)
     scores = np.asarray(pinball_loss(errors, level)), np.where(np.isnan(errors), np.nan, errors > 0)
     loss, violations = (np.bincount(index, x) / np.bincount(index) for x in scores)
-    return Backtest(tested, loss, violations, forecasts, rows)
+    return Backtest(tested, loss, violations, forecasts, rows, level)

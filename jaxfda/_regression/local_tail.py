@@ -5,7 +5,6 @@ from typing import Any, NamedTuple, cast
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
 from .._data.sample import Sample
@@ -18,13 +17,11 @@ from .._runtime.chunks import map_rows
 from .._runtime.compiling import compiled_if_traced
 from .._runtime.primitives import at, count_true, materialised, sort
 from .._runtime.tracing import Portable
-from .losses import Level, expectile_loss, pinball_loss
+from .losses import MOST_LEVELS_SCORED, Level, rearranged, scored_levels, scored_loss
 from .neighbours import Neighbourhood, Training, kernel_weights, neighbourhood, with_room
 from .newton import fit_expectile
 from .problem import Problem
 from .simplex import fit_quantile
-
-_MOST_LEVELS_SCORED = 9
 
 
 class Window(NamedTuple):
@@ -93,11 +90,7 @@ def _solve(
     solver, valid = fit_quantile if quantile else fit_expectile, levels.above > 0
     usable = Level(*(jnp.where(valid, side, 0.5) for side in levels))
     predictions, converged = jax.lax.map(lambda level: solver(problem, level, optimizer), usable)
-    # Rearrangement: the k-th lowest level gets the k-th lowest prediction.
-    if len(predictions) > 1:
-        order = jnp.argsort(jnp.where(valid, predictions, jnp.inf))
-        predictions = predictions[order[jnp.argsort(jnp.argsort(levels.above / levels.below))]]
-    return predictions, converged
+    return rearranged(predictions, levels), converged
 
 
 @compiled_if_traced
@@ -105,7 +98,7 @@ def held_out_losses(rows: Array, model: TailModel, sample: Sample, *, slots: int
     """Each row's mean loss over the levels, predicted without its group, in each of the windows."""
     training, candidates = model.training, jax.tree.leaves(model.window)[0].size
     at_once = candidates if model.is_mean else 2 * (1 + training.geometry.slopes)
-    repeats = 4 if model.is_mean else candidates * min(model.levels.above.size, _MOST_LEVELS_SCORED)
+    repeats = 4 if model.is_mean else candidates * min(model.levels.above.size, MOST_LEVELS_SCORED)
 
     def score(rows: Array, slots: int) -> tuple[Array, Array]:
         cost = (training.search_cost + at_once * slots) // 4
@@ -126,7 +119,7 @@ def _held_out(row: Array, model: TailModel, sample: Sample, *, slots: int) -> tu
         squared_radii = at(sort(near.squared), ranks - 1)
     # A curve with no neighbour is charged the error of the overall mean.
     own, mean = training.y[row], weighted_mean(training.y, sample.weights)
-    levels, loss = _scored_levels(model.levels), pinball_loss if model.quantile else expectile_loss
+    levels = scored_levels(model.levels)
 
     def weights(squared_radius: Array) -> Array:
         return kernel_weights(near, squared_radius, model.kernel, most is not None)
@@ -134,24 +127,15 @@ def _held_out(row: Array, model: TailModel, sample: Sample, *, slots: int) -> tu
     def mean_loss(squared_radius: Array) -> Array:
         kernel = materialised(weights(squared_radius))
         predictions, _ = _solve(near, kernel, levels, model.quantile, None)
-        return loss(own - jnp.where(kernel.sum() > 0, predictions, mean), levels).mean()
+        residuals = own - jnp.where(kernel.sum() > 0, predictions, mean)
+        return scored_loss(residuals, levels, model.quantile)
 
     if model.is_mean:  # Least squares needs no iteration, so all windows are done at once.
         kernel = jax.vmap(weights)(squared_radii)
         offsets = list(jnp.where(near.weights > 0, near.offsets, 0)[:, None])
         line = LocalLine.fit(lambda term: term(kernel, offsets), list(near.resolution))
         residuals = contract("ck,k->c", line.weights(kernel, offsets), own - near.y)
-        losses = jnp.where(line.total > 0, residuals, own - mean) ** 2 / 2
+        losses = jnp.where(line.total > 0, residuals, own - mean) ** 2
     else:
         losses = jax.lax.map(mean_loss, squared_radii)
-    # The loss of the expectile at 0.5 alone is doubled, to give the squared error.
-    doubled = jnp.all(levels.above == 0.5) & (not model.quantile)
-    return losses * jnp.where(doubled, 2, 1), near.overflowed & (sample.weights[row] > 0)
-
-
-def _scored_levels(levels: Level) -> Level:
-    levels = jax.tree.map(jnp.ravel, levels)
-    if len(levels.above) <= _MOST_LEVELS_SCORED:
-        return levels
-    ranks = np.linspace(0, len(levels.above) - 1, _MOST_LEVELS_SCORED).round().astype(int)
-    return take_rows(levels, jnp.argsort(levels.above)[ranks])
+    return losses, near.overflowed & (sample.weights[row] > 0)

@@ -2,14 +2,17 @@
 
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
 from .._checks.arguments import as_numbers, as_share
 from .._checks.types import Numbers
-from .._runtime.arrays import as_working, to_jax
+from .._runtime.arrays import as_working, take_rows, to_jax
 from .._runtime.compiling import compiled
+
+MOST_LEVELS_SCORED = 9
 
 
 class Level(NamedTuple):
@@ -27,6 +30,9 @@ class Level(NamedTuple):
             return level
         share = as_share(level, "level")
         return Level(as_working(share), as_working(np.float64(1) - share))
+
+    def log_odds(self) -> Float[Array, "*m"]:
+        return jnp.log(self.above / self.below)
 
 
 def expectile_loss(residual: Numbers, level: Numbers | Level) -> Float[Array, "..."]:
@@ -69,3 +75,27 @@ def _loss(residual: Array, level: Level, *, power: int) -> Array:
     # Unlike `abs`, this has a slope of zero at zero, which is a subgradient at every level.
     size = residual**2 if power == 2 else residual * jnp.sign(residual)
     return jnp.where(residual > 0, above, below) * size
+
+
+def scored_levels(levels: Level) -> Level:
+    """The levels at which held-out loss is measured: all of a few, or nine spread among many."""
+    levels = jax.tree.map(jnp.ravel, levels)
+    if len(levels.above) <= MOST_LEVELS_SCORED:
+        return levels
+    ranks = np.linspace(0, len(levels.above) - 1, MOST_LEVELS_SCORED).round().astype(int)
+    return take_rows(levels, jnp.argsort(levels.above)[ranks])
+
+
+def scored_loss(residuals: Float[Array, " m"], levels: Level, quantile: bool) -> Float[Array, ""]:
+    """The mean over levels. For the expectile at 0.5 alone it is doubled, to the squared error."""
+    if quantile:
+        return pinball_loss(residuals, levels).mean()
+    return expectile_loss(residuals, levels).mean() * jnp.where(jnp.all(levels.above == 0.5), 2, 1)
+
+
+def rearranged(predictions: Float[Array, " m"], levels: Level) -> Float[Array, " m"]:
+    """The k-th lowest level gets the k-th lowest prediction. Invalid levels come last."""
+    if len(predictions) == 1:
+        return predictions
+    order = jnp.argsort(jnp.where(levels.above > 0, predictions, jnp.inf))
+    return predictions[order[jnp.argsort(jnp.argsort(levels.above / levels.below))]]

@@ -1,88 +1,139 @@
-"""A fitted expectile or quantile regression."""
+"""What every expectile or quantile regression offers."""
 
+import abc
 import dataclasses
+from collections.abc import Sequence
 from typing import Any, NamedTuple, Self
 
 import equinox as eqx
+import jax
+import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
 from .._checks.arguments import check_size
-from .._checks.messages import flagged, missing, warn
+from .._checks.messages import flagged, has_nan, missing, warn
 from .._checks.types import Frame, Numbers
-from .._data.alignment import align_new
-from .._data.curves import Curves, as_curves
+from .._data.labels import Labels
 from .._data.sample import Sample
-from .._runtime.arrays import AnyArray, known, on_host, to_jax
-from .._runtime.precise import Precise
-from .._runtime.sizes import pad
-from .fit import Fit
-from .local_tail import TailModel, held_out_losses, predict_tail
-from .neighbours import slots_for
-from .trend import SpatialTrend
+from .._distributions.exceedance import Exceedance, Observed
+from .._distributions.laws import Table
+from .._runtime.arrays import as_working, surely, to_jax, where
+from .._runtime.chunks import map_rows
+from .fit import Fit, cross_validate
+from .losses import Level
+from .predictors import Inputs, Predictor, Predictors
+from .tail_data import Observations, Trends
 
-
-class Trends(NamedTuple):
-    curves: SpatialTrend
-    response: SpatialTrend
+# Every half per cent, and round numbers out to a millionth from each end.
+_FAR = np.outer(10.0 ** np.arange(-6, -2), [1, 1.25, 1.5, 2, 2.5, 3, 4, 5, 6, 7.5]).ravel()
+_TABLE = np.unique(np.r_[_FAR, 0.0125, np.arange(2, 199) / 200, 0.9875, 1 - _FAR])
 
 
 class Selection(NamedTuple):
-    """The numbers of neighbours that were tried, and the cross-validated error of each."""
+    """The numbers of neighbours or the bandwidths that were tried, and the `cv_error` of each."""
 
-    candidates: Int[Array, " c"]
+    candidates: Array
     errors: Float[Array, " c"]
+
+
+class Forecast(NamedTuple):
+    values: Float[Array, "*n m"]
+    converged: Bool[Array, "*n m"]
+    scale: Float[Array, "*n"]
+    """The unit in which `calibrate` moves them."""
 
 
 class ExpectileFit(Fit):
     """The result of `expectile_regression` or `quantile_regression`. It holds its training data.
 
     Attributes:
-        selection: For a cross-validated k, the `candidates` and their `errors`; otherwise None.
+        selection: The `candidates` for k, or for the automatic fit's bandwidth, and their `errors`.
+            None if nothing was chosen.
         trends: With `sites`, the `SpatialTrend` of the `curves` and of the `response`; otherwise
             None.
+        adjustments: What `calibrate` added at each level, or None.
     """
 
-    model: TailModel
-    grid: Precise
-    selection: Selection | None
+    predictors: Predictors
+    observed: Observations
     trends: Trends | None
+    selection: Selection | None
+    adjustments: Float[Array, "*m"] | None
     count: int = eqx.field(static=True)
-    most_neighbours: int = eqx.field(static=True)
-    time_unit: str | None = eqx.field(static=True)
+    model: eqx.AbstractVar[Any]
 
     def predict(
-        self, curves: Curves, *, sites: Numbers | Frame | None = None
+        self,
+        curves: Predictor | Sequence[Predictor],
+        *,
+        covariates: Numbers | Frame | None = None,
+        sites: Numbers | Frame | None = None,
     ) -> Float[Array, "n *m"]:
-        """β₁ of eq. 6 at each curve.
+        """The expectile or quantile at each curve.
 
         Args:
-            curves: New curves, over the training curves' times.
-            sites: Their coordinates, needed if and only if the fit was given some.
+            curves: New curves, of the kind and over the times of the training curves.
+            covariates: Their covariates, needed if and only if the fit was given some.
+            sites: Their coordinates, likewise.
 
         Returns:
             `(n,)`, or `(n, levels)` for a vector of levels. A curve with no training curve within
-            the bandwidth gives NaN, with a warning.
+            a fixed bandwidth gives NaN, with a warning.
         """
-        predictions, converged = self._solve(curves, sites)
-        if len(empty := missing(predictions)):
+        labels, inputs, shift = self.read(curves, covariates, sites, self.model.levels.above.shape)
+        predictions, converged, scale = self.forecast(inputs, shift)
+        empty = _warn_of_missing(predictions, labels)
+        if len(stuck := np.setdiff1d(flagged(~converged.reshape(len(labels), -1).all(1)), empty)):
             warn(
-                f"The prediction is NaN for {curves.labels.name(empty)}: no training curve or site "
-                "is within the bandwidth, or the readings cover under half of the training "
-                "curves' times."
-            )
-        if len(stuck := np.setdiff1d(flagged(~converged.reshape(len(curves), -1).all(1)), empty)):
-            warn(
-                f"The solver had not converged for {curves.labels.name(stuck)}. Try the default "
+                f"The solver had not converged for {labels.name(stuck)}. Try the default "
                 "`optimizer`."
             )
-        return to_jax(predictions)
+        return to_jax(self._adjusted(predictions, scale, self.model.levels))
+
+    def distribution(
+        self,
+        curves: Predictor | Sequence[Predictor],
+        *,
+        covariates: Numbers | Frame | None = None,
+        sites: Numbers | Frame | None = None,
+    ) -> Exceedance:
+        """The predictive distribution of each curve's response, as an `Exceedance` of duration 1.
+
+        Its `survival(u)` is the chance of reaching u, `quantile` is the value at risk, and
+        `expected_shortfall` the mean beyond that. Where the data run out, generalised Pareto tails
+        carry it on to a chance of one in a million. The arguments are those of `predict`.
+        """
+        labels, inputs, shift = self.read(curves, covariates, sites, _TABLE.shape)
+        levels = Level.of(_TABLE)
+        table = self.quantiles(inputs, shift, levels)
+        _warn_of_missing(table, labels)
+        if self.adjustments is not None:
+            if surely((abs(self.adjustments) == np.inf).any()):
+                raise ValueError("`calibrate` had too few curves to bound every level.")
+            table = self._adjusted(table, self.forecast(inputs, shift).scale, levels)
+        duration = as_working(where(has_nan(table), np.nan, 1.0))
+        return Exceedance(Table(table, levels.above[None]), Observed(duration, duration), labels)
 
     def converged(
-        self, curves: Curves, *, sites: Numbers | Frame | None = None
+        self,
+        curves: Predictor | Sequence[Predictor],
+        *,
+        covariates: Numbers | Frame | None = None,
+        sites: Numbers | Frame | None = None,
     ) -> Bool[Array, "n *m"]:
         """Whether the solve behind each of `predict`'s numbers reached the minimiser."""
-        return to_jax(self._solve(curves, sites)[1])
+        _, inputs, shift = self.read(curves, covariates, sites, self.model.levels.above.shape)
+        return to_jax(self.forecast(inputs, shift).converged)
+
+    def importance(self, *, backend: str = "pandas") -> Frame:
+        """Which parts of the predictors an automatic fit's predictions depend on.
+
+        The table has a row for each reading and covariate: its `predictor`, `time`, and
+        `importance`. That is the root mean square of the prediction's derivative in it, times its
+        standard deviation, in the response's units. `plot.importance` draws it.
+        """
+        raise TypeError("Only an automatic fit learns which parts of a curve matter.")
 
     @property
     def level(self) -> Float[Array, "*m"]:
@@ -90,14 +141,14 @@ class ExpectileFit(Fit):
         return to_jax(self.model.levels.above)
 
     @property
+    @abc.abstractmethod
     def neighbours(self) -> Int[Array, ""] | None:
-        """k, or None if the bandwidth is fixed."""
-        return to_jax(self.model.window.neighbours)
+        """k, or None if the bandwidth is fixed or the fit is automatic."""
 
     @property
+    @abc.abstractmethod
     def bandwidth(self) -> Float[Array, ""] | None:
-        """The fixed bandwidth, or None if it follows the neighbours."""
-        return to_jax(self.model.window.bandwidth)
+        """The bandwidth, or None if it follows the neighbours."""
 
     @property
     def cv_error(self) -> Float[Array, ""]:
@@ -110,9 +161,7 @@ class ExpectileFit(Fit):
         jagged at bandwidths that leave some curve with only a few neighbours, and `tune` may stop
         there. A quantile fit's moves in jumps, so compare its values instead.
         """
-        if self.selection is None:
-            return super().cv_error
-        return to_jax(on_host(self.selection.errors).min())
+        return to_jax(cross_validate(self.scored(), self.held_out_losses))
 
     @property
     def size(self) -> int:
@@ -122,49 +171,69 @@ class ExpectileFit(Fit):
     def is_smooth(self) -> bool:
         return not self.model.quantile
 
-    def held_out_losses(self, rows: Int[Array, " k"]) -> Float[Array, " k"]:
-        return held_out_losses(rows, self.model, self.sample, slots=self._slots())[:, 0]
-
     def refit(self, sample: Sample) -> Self:
-        """The metric's basis is kept, and any trends are fitted again."""
-        if self.trends is None:
-            return super().refit(sample)
-        trends = Trends(*(trend.reweighted(sample.weights) for trend in self.trends))
-        points = self.model.training.geometry.points(self._widened(trends.curves.residuals()))
-        training = self.model.training._replace(points=points, y=trends.response.residuals())
-        model = dataclasses.replace(self.model, training=training)
-        return dataclasses.replace(self, sample=sample, model=model, trends=trends)
+        """The same tuning on a reweighted sample, with any trends over space fitted again."""
+        trends = self.trends
+        if trends is not None:
+            weights = self.observed.uncensored(sample).weights
+            trends = Trends(*(trend.reweighted(weights) for trend in trends))
+        return dataclasses.replace(self, sample=sample, trends=trends)
 
-    def __repr__(self) -> str:
-        fixed = self.neighbours is None
-        window = f"bandwidth {self.bandwidth}" if fixed else f"{self.neighbours} neighbours"
-        return f"ExpectileFit(level {self.level}, {window})"
+    @abc.abstractmethod
+    def scored(self) -> Sample:
+        """The sample under whose weights the held-out loss is averaged."""
 
-    def _slots(self) -> int:
-        neighbours = known(self.model.window.neighbours)
-        most = self.most_neighbours if neighbours is None else int(neighbours)
-        return slots_for(most, len(self.model.training.y), self.model.kernel)
+    @abc.abstractmethod
+    def forecast(self, inputs: Inputs, shift: Float[Array, " #n"]) -> Forecast: ...
 
-    def _widened(self, values: Float[Array, "n N"]) -> AnyArray:
-        """Curves padded as the training curves were."""
-        return pad(values, len(self.model.training.geometry.embedding.origin), 0, axis=1)
+    @abc.abstractmethod
+    def quantiles(self, inputs: Inputs, shift: Array, levels: Level) -> Float[Array, "n m"]: ...
 
-    def _solve(self, curves: Curves, sites: Any) -> tuple[Array, Array]:
-        curves = as_curves(curves)
-        shape = len(curves), *self.model.levels.above.shape
-        check_size(shape, "The predictions", "Predict fewer curves at once.")
-        if curves.time_unit and self.time_unit and curves.time_unit != self.time_unit:
-            raise ValueError(
-                f"`curves` are timed in {curves.time_unit}, but the training curves in "
-                f"{self.time_unit}."
-            )
+    def read(
+        self, curves: Any, covariates: Any, sites: Any, shape: tuple[int, ...]
+    ) -> tuple[Labels, Inputs, Float[Array, " #n"]]:
+        """New predictors, less any trend over space; and the response's trend there."""
         if (sites is None) != (self.trends is None):
             raise ValueError(
                 "`predict` needs `sites` if the fit was given them, and takes none otherwise."
             )
-        values, shift = align_new(curves, self.grid), np.zeros(1)
-        if self.trends is not None:
-            places = self.trends.response.read_sites(sites, curves.labels)
-            values, shift = values - self.trends.curves.at(places), self.trends.response.at(places)
-        rows = self._widened(values), shift
-        return predict_tail(rows, self.model, self.sample, slots=self._slots())
+        labels, inputs = self.predictors.read(curves, covariates)
+        check_size((len(labels), *shape), "The predictions", "Predict fewer curves at once.")
+        if self.trends is None:
+            return labels, inputs, as_working(np.zeros(1))
+        places = self.trends.response.read_sites(sites, labels)
+        detrended = inputs.with_first(inputs.curves[0] - self.trends.curves.at(places))
+        return labels, detrended, self.trends.response.at(places)
+
+    def _adjusted(self, values: Array, scale: Array, levels: Level) -> Array:
+        if self.adjustments is None:
+            return values
+        shared = levels, self.adjustments, self.model.levels, self.model.floor
+        return map_rows(_adjust, (values, scale), *shared, cost=8 * levels.above.size)
+
+
+def _adjust(row: tuple, levels: Level, adjustments: Array, at: Level, floor: Array) -> Array:
+    """Move quantiles by the adjustments, joined by lines between the levels that they are `at`.
+
+    Any that then cross are moved outwards, which can only add to their coverage.
+    """
+    (values, scale), wanted, known = row, levels.log_odds().ravel(), at.log_odds().ravel()
+    order, rising = jnp.argsort(known), jnp.argsort(wanted)
+    adjustments = adjustments.ravel()[order]
+    bounded = jnp.where(jnp.isinf(adjustments), 0, adjustments)
+    unbounded = jnp.interp(wanted, known[order], jnp.sign(adjustments - bounded))
+    moves = jnp.interp(wanted, known[order], bounded)
+    moves += jnp.where(jnp.abs(unbounded) > 0.999, jnp.sign(unbounded) * jnp.inf, 0)
+    moved, upper = (values.ravel() + scale * moves)[rising], wanted[rising] >= 0
+    lowered = jax.lax.cummin(jnp.where(upper, jnp.inf, moved), reverse=True)
+    moved = jax.lax.cummax(jnp.where(upper, moved, lowered))[jnp.argsort(rising)]
+    return jnp.where(moved < floor, floor, moved).reshape(values.shape)
+
+
+def _warn_of_missing(predictions: Array, labels: Labels) -> np.ndarray:
+    if len(empty := missing(predictions)):
+        warn(
+            f"The prediction is NaN for {labels.name(empty)}: no training curve or site is within "
+            "the bandwidth, or the readings cover under half of the training curves' times."
+        )
+    return empty
