@@ -14,7 +14,7 @@ import numpy as np
 from jaxtyping import Array, Float, Int, PyTree
 
 from .._data.sample import Sample, evenly_through
-from .._math.arithmetic import contract, ratio, root, weighted_mean
+from .._math.arithmetic import ratio, root, weighted_mean
 from .._math.kernels import Kernel
 from .._runtime.arrays import AnyArray, held_constant, take_rows
 from .._runtime.chunks import map_chunks, map_rows
@@ -24,19 +24,21 @@ from .censoring import completed, draws
 from .features import Features, Standard, squashed
 from .learning import FOLDS, Learnt, Rows, learn
 from .local_errors import Errors
-from .location_scale import Points, Trend, robust_precisions, scale_design
+from .location_scale import Points, Trend, robust_precisions, scale_design, scale_of
 from .losses import MOST_LEVELS_SCORED, Level, scored_levels, scored_loss
 from .predictors import Inputs
 from .tail_data import Observations
 from .tail_fit import Forecast
 
 _LANDMARKS = 192
+_METRIC_SHARE = 1.2  # The spread of the curves in the metric, where the trend's and scale's is 1.
+_BANDWIDTHS = np.array([4, 1.6, 1, 0.65, 0.4])  # Standard deviations of the kernel, for 500 curves.
 _PILOT_SPACING = 4  # Tuning uses every fourth landmark.
 _ALONE = 2**18  # The least cost at which each member is a chunk, and its program is optimised.
 
 
 class Tuning(NamedTuple):
-    """What a refit keeps."""
+    """What a refit keeps. Only the response's centre and unit carry derivatives."""
 
     features: Features
     response: Standard
@@ -72,6 +74,7 @@ class AutomaticModel(eqx.Module):
     bandwidth: Float[Array, "*c"]
     levels: Level
     floor: Float[Array, ""]
+    ceiling: Float[Array, ""]
     kernel: Kernel = eqx.field(static=True)
     optimizer: Portable = eqx.field(static=True)
     quantile: bool = eqx.field(static=True)
@@ -79,9 +82,9 @@ class AutomaticModel(eqx.Module):
 
 @compiled_if_traced
 def tune_and_fit(data: Observations, sample: Sample, levels: Level, *, quantile: bool) -> tuple:
-    """The `Tuning`, which carries no derivatives, and the `Fitted` members."""
-    tuning, some = _prepare(*held_constant((data, sample)))
-    shared = some, tuning.features, tuning.landmarks, tuning.response.edge, held_constant(levels)
+    """The `Tuning`, and the `Fitted` members."""
+    tuning, some = _prepare(data._replace(inputs=held_constant(data.inputs)), held_constant(sample))
+    shared = held_constant((some, tuning.features, tuning.landmarks, tuning.response.edge, levels))
     members = map_chunks(_learn, np.arange(FOLDS), *shared, cost=_ALONE, quantile=quantile)
     tuning = tuning._replace(members=members)
     return tuning, fit_members(tuning, data, sample.weights)
@@ -142,7 +145,7 @@ def fit_members(tuning: Tuning, data: Observations, weights: Array) -> Fitted:
 
 
 def _scale(learnt: Learnt, points: Points, trend: Array, edge: Array) -> Float[Array, " n"]:
-    return jnp.exp(contract("nk,k->n", scale_design(points, trend, edge), learnt.scale))
+    return scale_of(scale_design(points, trend, edge), learnt.scale)
 
 
 def _fit(members: tuple, rows: Rows, landmarks: Array, edge: Array) -> tuple[Trend, Array, Array]:
@@ -162,7 +165,9 @@ def _fit(members: tuple, rows: Rows, landmarks: Array, edge: Array) -> tuple[Tre
 
 @compiled
 def _pool(rows: Rows, trends: Trend, values: Array, scales: Array) -> Fitted:
-    own = (rows.groups % FOLDS)[None]
+    # A forecast has the members' mean scale, so no member's own may be larger throughout.
+    sizes = weighted_mean(jnp.log(scales).T, rows.weights)
+    scales, own = scales * jnp.exp(sizes.mean() - sizes)[:, None], (rows.groups % FOLDS)[None]
     trend, scale = (jnp.take_along_axis(x, own, 0)[0] for x in (values, scales))
     errors = (rows.y - trend) / scale
     if rows.censored is not None:
@@ -171,7 +176,7 @@ def _pool(rows: Rows, trends: Trend, values: Array, scales: Array) -> Fitted:
     centre = weighted_mean(raw, rows.weights)
     variances = weighted_mean((raw - centre[None]) ** 2, rows.weights)
     metric = trends.relevance.metric.mean(0)
-    metric *= ratio(1.2, root(jnp.sum(metric**2 * variances[2:])))
+    metric *= ratio(_METRIC_SHARE, root(jnp.sum(metric**2 * variances[2:])))
     # A trend or a scale that barely varies is noise, and should not be magnified.
     placing = _Placing(centre, jnp.concatenate([1 / jnp.sqrt(variances[:2] + 0.01), metric]))
     places = (raw - centre[None]) * placing.gain[None]
@@ -185,7 +190,7 @@ def _coordinates(points: Points, trend: Array, scale: Array) -> Float[Array, "n 
 
 def candidate_bandwidths(count: int | Array, kernel: Kernel) -> Float[AnyArray, " c"]:
     """From one that takes in nearly all curves alike. They shrink as n^(−1/5)."""
-    return np.array([4, 1.6, 1, 0.65, 0.4], np.float32) * (count / 500) ** -0.2 / kernel.deviation
+    return _BANDWIDTHS * (count / 500) ** -0.2 / kernel.deviation
 
 
 @compiled
@@ -216,7 +221,7 @@ def forecast(row: tuple[Inputs, Array], model: AutomaticModel) -> Forecast:
     tails, converged = fitted.errors.tails(local, usable, model.quantile, model.optimizer.value)
     centre, unit, _ = tuning.response
     values = jnp.where(valid, centre + unit * (trend[0] + scale[0] * tails) + shift, jnp.nan)
-    values, shape = jnp.where(values < model.floor, model.floor, values), model.levels.above.shape
+    values, shape = jnp.clip(values, model.floor, model.ceiling), model.levels.above.shape
     return Forecast(values.reshape(shape), (converged & valid).reshape(shape), unit * scale[0])
 
 

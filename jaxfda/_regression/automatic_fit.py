@@ -88,7 +88,7 @@ class AutomaticFit(ExpectileFit):
 
     def __repr__(self) -> str:
         kind = "quantile" if self.model.quantile else "expectile"
-        head = f"ExpectileFit(automatic, {kind} at level {self.level})"
+        head = f"ExpectileFit(automatic, {kind} at level {self.level!s})"
         if (found := known((self.model.fitted, self.model.bandwidth))) is None:
             return head
         fitted, bandwidth = found
@@ -127,7 +127,8 @@ def fit_automatically(data: TailData) -> AutomaticFit:
     if observed.censored is not None:
         warn_if_out_of_reach(fitted.held_out, observed.censored, fitted.weights, data.levels)
     candidates = as_working(candidate_bandwidths((sample.weights > 0).sum(), data.kernel))
-    settings = data.levels, data.floor(), data.kernel, data.optimizer, data.quantile
+    bounds = data.floor(), _ceiling(data.observed.y, data.observed.censored, sample.weights)
+    settings = data.levels, *bounds, data.kernel, data.optimizer, data.quantile
     model = AutomaticModel(tuning, fitted, candidates, *settings)
     fixed, scored = held_constant((model, sample.with_weights(fitted.weights)))
     errors = cross_validate(scored, lambda rows: over_rows(held_out_loss, rows, fixed, scored))
@@ -142,3 +143,16 @@ def _keys(inputs: Inputs) -> list[Array]:
     """Numbers that tell rows apart, and whose order no change of units alters."""
     mixes = [jnp.sum(x * np.sqrt(np.arange(2, x.shape[1] + 2))[None], 1) for x in inputs.curves]
     return mixes + ([] if inputs.covariates is None else list(inputs.covariates.T[:4]))
+
+
+@compiled
+def _ceiling(y: Array, censored: Array | None, weights: Array) -> Array:
+    """The greatest response, if responses pile up on it, as shares do on 1."""
+    y = jnp.where(weights > 0, jax.lax.stop_gradient(y), -jnp.inf)
+    top = y == y.max()
+    beneath = jnp.sum(y == jnp.where(top, -jnp.inf, y).max())
+    piled = (top.sum() >= 10) & (
+        (top.sum() > 2 * beneath) | (top.sum() > 0.2 * jnp.sum(weights > 0))
+    )
+    exceeded = False if censored is None else jnp.any(top & censored)
+    return jnp.where(piled & ~jnp.asarray(exceeded), y.max(), jnp.inf)

@@ -19,7 +19,7 @@ from .predictors import Inputs
 _SCORES, _STRETCHES, _SUMMARIES = 24, 16, 9
 _SIZES = _SCORES, _STRETCHES, _STRETCHES - 1, _SUMMARIES
 _FINEST = 256  # Longer curves are averaged down to this many readings.
-_ROUNDING = 1e-5  # Float32's, in either precision, so that the two agree.
+_FURTHEST = 1e9  # In units of the bulk. Squares of anything wilder could overflow.
 
 
 class Standard(NamedTuple):
@@ -48,7 +48,7 @@ class Standard(NamedTuple):
         return Standard(centre, unit, (edge - centre) / unit), tameness
 
     def __call__(self, values: Array) -> Array:
-        return (values - self.centre) / self.unit
+        return jnp.clip((values - self.centre) / self.unit, -_FURTHEST, _FURTHEST)
 
 
 def _share_point(values: Array, included: Array, share: float) -> Array:
@@ -180,7 +180,9 @@ def _describer(values: Float[Array, "n N"], standard: Standard, shares: Array) -
     centred = coarse - contract("n,nw->w", shares, coarse)[None]
     axes = _axes(centred * root(shares)[:, None])
     sizes = contract("n,nk->k", shares, jax.vmap(_sizes, (0, None))(values, standard.edge))
-    return _Describer(standard, axes, 0.05 * sizes + 100 * _rounding(standard, len(axes)))
+    return _Describer(
+        standard, axes, jnp.maximum(0.05 * sizes, 10 * _rounding(standard, len(axes)))
+    )
 
 
 def _axes(data: Float[Array, "n W"]) -> Float[Array, "W scores"]:
@@ -198,7 +200,8 @@ def _axes(data: Float[Array, "n W"]) -> Float[Array, "W scores"]:
 
 
 def _rounding(standard: Standard, length: int) -> Array:
-    return _ROUNDING * (jnp.abs(standard.centre) / standard.unit + length**0.5)
+    """What float32 may add to a feature. Float64 allows for the same, so that the two agree."""
+    return jnp.maximum(1e-5 * length**0.5, 2e-7 * jnp.abs(standard.centre) / standard.unit)
 
 
 def squashed(features: Array) -> Array:

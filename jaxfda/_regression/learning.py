@@ -13,7 +13,7 @@ from .._math.arithmetic import contract, ratio, root
 from .._math.ridge import cholesky_solver
 from .censoring import beyond, draws
 from .features import Features
-from .location_scale import Points, Relevance, Trend, robust_precisions, scale_design
+from .location_scale import Points, Relevance, Trend, robust_precisions, scale_design, scale_of
 from .losses import Level, expectile_loss
 
 FOLDS = 5
@@ -104,9 +104,7 @@ def learn(
     improve_scale = _scale_steps(rows, weights, features, edge)
 
     def advance(state: _State, step: Array) -> tuple[_State, None]:
-        scale = jnp.exp(
-            contract("nk,k->n", scale_design(rows.points, state.fitted, edge), state.learnt.scale)
-        )
+        scale = scale_of(scale_design(rows.points, state.fitted, edge), state.learnt.scale)
         y = rows.completed(state.fitted, scale, step)
         held_out = _quarter(numbers, step) == step % 4
         held_out &= jnp.any(~held_out & (weights > 0))
@@ -186,11 +184,9 @@ def _scale_steps(
 
     def improve(coefficients: Array, fitted: Array, y: Array) -> Array:
         design = scale_design(rows.points, fitted, edge)
-        sizes = (jnp.abs(y - fitted) + _LEAST_SCALE) / jnp.exp(
-            contract("nk,k->n", design, coefficients)
-        )
-        # Beyond three scales a residual's pull grows only as its logarithm.
-        pull = jnp.minimum(sizes, 3 + 3 * jnp.log(jnp.maximum(sizes, 3) / 3)) - 1
+        sizes = (jnp.abs(y - fitted) + _LEAST_SCALE) / scale_of(design, coefficients)
+        # Beyond three scales a residual's pull levels off, so that a wild one has little.
+        pull = jnp.where(sizes < 3, sizes, 9 - 36 / (sizes + 3)) - 1
         restraint = stiffness * coefficients / (1 + stiffness * coefficients**2 / 3)
         change = solve(contract("n,nk->k", weights * pull, design) - restraint)
         moved = jnp.sum(weights * contract("nk,k->n", design, change) ** 2) / weights.sum()

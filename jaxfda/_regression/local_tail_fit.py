@@ -82,7 +82,7 @@ class LocalLinearFit(ExpectileFit):
     def __repr__(self) -> str:
         fixed = self.neighbours is None
         window = f"bandwidth {self.bandwidth}" if fixed else f"{self.neighbours} neighbours"
-        return f"ExpectileFit(level {self.level}, {window})"
+        return f"ExpectileFit(level {self.level!s}, {window})"
 
     def _slots(self) -> int:
         neighbours = known(self.model.window.neighbours)

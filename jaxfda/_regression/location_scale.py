@@ -86,6 +86,10 @@ def scale_design(points: Points, trend: Float[Array, " n"], edge: Array) -> Floa
     return jnp.column_stack([jnp.ones_like(trend), points.squashed, squashed(trend), height])
 
 
+def scale_of(design: Float[Array, "n D+3"], coefficients: Array) -> Float[Array, " n"]:
+    return jnp.exp(jnp.clip(contract("nk,k->n", design, coefficients), -15, 15))
+
+
 def robust_precisions(residuals: Array, scale: Array, weights: Array) -> Float[Array, " n"]:
     """Weights under which a least squares step lowers a pseudo-Huber loss of residuals / scale."""
     # Rows of almost no scale, such as curves of zeros, must not outweigh all the others.
