@@ -44,7 +44,7 @@ JOBS = [
     ("Smooth, exceedance, fit", pipeline, (10_000, 1440), (100_000, 1440)),
     ("The same, longer curves", pipeline, (1000, 1440), (1000, 14_400)),
     ("One curve: smooth, quantiles", one_curve, (1, 100_000), (1, 1_000_000)),
-    ("Expectile fit, automatic k", expectiles, (5000, 30), (50_000, 30)),
+    ("Automatic expectile fit", expectiles, (5000, 30), (50_000, 30)),
 ]
 
 

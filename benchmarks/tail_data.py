@@ -1,4 +1,4 @@
-"""Tail-forecasting tasks on real data: the six of `tail_tasks.py`, and sixteen more.
+"""Tail-forecasting tasks on real data: the six of `tail_tasks.py`, and 28 more.
 
 `tail_tasks.py` and its `data/` are looked for in $JAXFDA_TASKS, or in `../shared`.
 """
@@ -14,10 +14,10 @@ sys.path.append(os.environ.get("JAXFDA_TASKS", str(Path(__file__).parents[2] / "
 from tail_tasks import DATA, glucose_windows, split, windows
 from tail_tasks import tasks as six_tasks
 
-__all__ = ["more_tasks", "six_tasks"]
+__all__ = ["design_tasks", "later_tasks", "six_tasks"]
 
 
-def more_tasks():
+def design_tasks():
     """The tasks on which the automatic fit was designed."""
     return electricity() | weather() | covid() | activity() | others()
 
@@ -96,4 +96,44 @@ def others():
     shares = pd.read_csv(DATA / "nhanes_occupation_time.csv.gz").filter(like="above_").to_numpy()
     row = np.arange(len(shares))
     found["vigorous from light activity"] = split(shares[:, :100], shares[:, -1], row, row % 3 > 0)
+    return found
+
+
+def later_tasks():
+    """Tasks written after the design was settled."""
+    weather, found = pd.read_csv(DATA / "fort_collins_weather.csv"), {}
+
+    def ahead(name, curve, response, days, summary):
+        month, _, start = windows(curve, 30, days, 14)
+        later = windows(response.fillna(0), 30, days, 14)[1]
+        found[name] = split(month, summary(later, 1), start // 365, start < 365 * 70)
+
+    ahead("snow next week", weather.MnT, weather.Snow, 7, np.sum)
+    ahead("hot days next fortnight", weather.MxT, weather.MxT >= 85, 14, np.sum)
+    ahead("frosts next fortnight", weather.MnT, weather.MnT <= 32, 14, np.sum)
+    ahead("wettest day from temperature", weather.MxT, weather.Prec, 7, np.max)
+
+    load = pd.read_csv(DATA / "victoria_electricity.csv.gz").demand
+    week, day, start = windows(load, 336, 48, 48)
+    found["peak demand from a week"] = split(week, day.max(1), start // 672, start < 48 * 730)
+    today, day, start = windows(load, 48, 48, 48)
+    found["total demand tomorrow"] = split(today, day.sum(1), start // 672, start >= 48 * 365)
+    found["lowest demand tomorrow"] = split(today, -day.min(1), start // 672, start < 48 * 730)
+
+    hours, later, person = glucose_windows("cgm_hall.csv", 48, 24)
+    found["glucose time above 140"] = split(hours, (later > 140).mean(1), person, person % 3 != 1)
+
+    week = pd.read_csv(DATA / "nhanes_week_counts.csv.gz")
+    counts, person = week.filter(like="min_").to_numpy(), pd.factorize(week.SEQN)[0]
+    (rows,) = np.nonzero(person[1:] == person[:-1])
+    today, day, person = counts[rows], counts[rows + 1], person[rows]
+    coarse, active = today.reshape(-1, 48, 30).mean(2), (day > 2020).sum(1)
+    found["active minutes tomorrow"] = split(coarse, active, person, person % 3 > 0)
+    found["counts tomorrow"] = split(today, day.sum(1), person, person % 3 != 1)
+
+    heart = pd.read_csv(DATA / "chf_activity.csv.gz")
+    day, patient = heart.filter(like="min_").to_numpy(), pd.factorize(heart.id)[0]
+    coarse, evening = day[:, :1080].reshape(-1, 36, 30).mean(2), day[:, 1080:].mean(1)
+    found["a patient's age"] = split(day, heart.age, patient, patient % 3 > 0)
+    found["activity after six o'clock"] = split(coarse, evening, patient, patient % 3 != 1)
     return found

@@ -67,6 +67,7 @@ FOR_EACH_CURVE = {
     "smooth": lambda d: fda.smooth(d.curves, 4.0, grid=9).values,
     "lines": lambda d: questions(d.laws),
     "steps": lambda d: questions(fda.exceedance(d.curves, interpolation="step")),
+    "risk": lambda d: (d.laws.mean(), d.laws.expectile(AT), d.laws.expected_shortfall(AT)),
     "soft": lambda d: questions(fda.soft_exceedance(d.curves, 0.2)),
     "samples": lambda d: questions(fda.Exceedance.from_samples(d.values)),
     "events": lambda d: (fda.spells(d.curves, U), fda.joint_exceedance([d.curves] * 2, U)),
@@ -96,8 +97,11 @@ FOR_THE_SAMPLE = {
         fda.expectile_regression(d.curves, d.y, 0.8, neighbours=20), lambda fit: fit.predict(NEW)
     ),
     "quantile fit": lambda d: fda.quantile_regression(
-        d.curves, d.y, 0.8, weights=d.weights
+        d.curves, d.y, 0.8, weights=d.weights, slopes=1
     ).predict(NEW),
+    "automatic fit": lambda d: fda.quantile_regression(
+        d.curves, d.y, 0.8, weights=d.weights, covariates=d.x, censored=d.weights > 1.8
+    ).predict(NEW, covariates=np.full(3, 0.5)),
 }
 ESTIMATORS = FOR_EACH_CURVE | FOR_THE_SAMPLE
 

@@ -152,7 +152,7 @@ def _extremes(curve: Distribution, radius: Array, thresholds: Array) -> tuple[Ar
     The cell in which the radius runs out counts as moved, so the band errs on the wide side.
     """
     law = curve.finite().law
-    cells = Cells.between(law.breaks(), jnp.asarray(_EDGES))
+    cells = Cells.between(law.breaks(), jnp.asarray(as_working(_EDGES)))
     quantiles = cells.quantiles(law)
 
     def at(u: Array) -> tuple[Array, Array]:

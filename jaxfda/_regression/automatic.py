@@ -16,7 +16,7 @@ from jaxtyping import Array, Float, Int, PyTree
 from .._data.sample import Sample, evenly_through
 from .._math.arithmetic import ratio, root, weighted_mean
 from .._math.kernels import Kernel
-from .._runtime.arrays import AnyArray, held_constant, take_rows
+from .._runtime.arrays import AnyArray, as_working, held_constant, take_rows
 from .._runtime.chunks import map_chunks, map_rows
 from .._runtime.compiling import compiled, compiled_if_traced
 from .._runtime.tracing import Portable
@@ -190,7 +190,7 @@ def _coordinates(points: Points, trend: Array, scale: Array) -> Float[Array, "n 
 
 def candidate_bandwidths(count: int | Array, kernel: Kernel) -> Float[AnyArray, " c"]:
     """From one that takes in nearly all curves alike. They shrink as n^(−1/5)."""
-    return _BANDWIDTHS * (count / 500) ** -0.2 / kernel.deviation
+    return as_working(_BANDWIDTHS) * (count / 500) ** -0.2 / kernel.deviation
 
 
 @compiled
@@ -228,8 +228,8 @@ def forecast(row: tuple[Inputs, Array], model: AutomaticModel) -> Forecast:
 def over_rows(function: Callable, rows: PyTree, model: AutomaticModel, *shared: PyTree) -> Any:
     """`map_rows`, at the cost of weighing every training curve for each bandwidth."""
     levels = min(model.levels.above.size, MOST_LEVELS_SCORED) * (1 if model.quantile else 4)
-    cost = model.bandwidth.size * (len(model.fitted.weights) + 64 * levels) // 4 + _LANDMARKS
-    return map_rows(function, rows, model, *shared, cost=cost, repeats=4)
+    cost = model.bandwidth.size * (len(model.fitted.weights) + 64 * levels) // 8 + _LANDMARKS
+    return map_rows(function, rows, model, *shared, cost=cost)
 
 
 def held_out_loss(row: Array, model: AutomaticModel, sample: Sample) -> Float[Array, " c"]:

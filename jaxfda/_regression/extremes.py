@@ -9,8 +9,10 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from .._math.arithmetic import ratio
+from .._runtime.arrays import as_working
 from .._runtime.primitives import at
 
+# Constants enter JAX as copies, since it remembers the precision in which it first met an array.
 LOG_ODDS = np.linspace(-16, 16, 257)
 _SHAPES = np.linspace(-1, 1, 81)
 _CELLS = 8
@@ -27,7 +29,7 @@ class ExtendedLaw(NamedTuple):
     def of(quantile: Callable[[Array], Array], count: Array) -> "ExtendedLaw":
         """Extend a quantile function that rests on `count` observations."""
         reach = jnp.minimum(25 / count, 0.15)
-        chances = jax.nn.sigmoid(jnp.asarray(LOG_ODDS))
+        chances = jax.nn.sigmoid(jnp.asarray(as_working(LOG_ODDS)))
 
         def tail(sign: Array) -> tuple[Array, Array]:
             def passed(chance: Array) -> Array:
@@ -78,7 +80,7 @@ def _pareto_tail(
     def sigma(shape: Array) -> Array:
         return jnp.sum(counts * rates * jnp.exp(-shape * middles)) / counts.sum()
 
-    shapes = jnp.asarray(_SHAPES)
+    shapes = jnp.asarray(as_working(_SHAPES))
     misfit = counts.sum() * jnp.log(jax.vmap(sigma)(shapes) + 1e-30)
     posterior = -misfit - shapes * jnp.sum(counts * middles) - (shapes / 0.2) ** 2 / 2
     shape = jnp.sum(shapes * jax.nn.softmax(posterior))

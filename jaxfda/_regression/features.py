@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from .._math.arithmetic import contract, ratio, root
+from .._math.arithmetic import contract, extent, ratio, root
 from .._math.components import principal_axes
 from .predictors import Inputs
 
@@ -43,9 +43,9 @@ class Standard(NamedTuple):
         spread = (values - centre) * (root(shares) * ratio(1, bulk))[:, None]
         unit = bulk * root(jnp.mean(spread**2, 1).sum())
         unit = jnp.where(unit > 0, unit, 1)
-        low, high = (_share_point(levels, used & (tameness > 0.5), share) for share in (0, 1))
+        low, high = extent(levels, used & (tameness > 0.5))
         edge = jnp.where(centre - low <= high - centre, low, high)
-        return Standard(centre, unit, (edge - centre) / unit), tameness
+        return Standard(centre, unit, jax.lax.stop_gradient((edge - centre) / unit)), tameness
 
     def __call__(self, values: Array) -> Array:
         return jnp.clip((values - self.centre) / self.unit, -_FURTHEST, _FURTHEST)

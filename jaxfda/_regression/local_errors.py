@@ -13,7 +13,8 @@ from jaxtyping import Array, Bool, Float
 
 from .._math.arithmetic import contract, ratio
 from .._math.kernels import Kernel
-from .extremes import ExtendedLaw
+from .._runtime.arrays import as_working
+from .extremes import LOG_ODDS, ExtendedLaw
 from .location_scale import squared_gaps
 from .losses import Level, rearranged
 from .newton import fit_expectile
@@ -35,7 +36,7 @@ class Errors(NamedTuple):
     @staticmethod
     def of(errors: Float[Array, " n"], weights: Array, places: Array) -> "Errors":
         law = ExtendedLaw.of_sample(errors, weights)
-        log_odds = jnp.interp(errors, law.quantiles, jnp.linspace(-16, 16, len(law.quantiles)))
+        log_odds = jnp.interp(errors, law.quantiles, as_working(LOG_ODDS))
         below = jnp.clip((_EDGES[None] - log_odds[:, None]) / 0.3 + 0.5, 0, 1)
         return Errors(law, places, jnp.diff(below, prepend=0.0, append=1.0))
 
@@ -62,7 +63,10 @@ class Errors(NamedTuple):
         if quantile:
             found = self.quantiles(local, levels.log_odds())
             return found, jnp.ones(found.shape, bool)
-        values, density = self.quantiles(local, jnp.asarray(_NODES)), 1 / np.cosh(_NODES / 2) ** 2
+        values, density = (
+            self.quantiles(local, jnp.asarray(as_working(_NODES))),
+            1 / np.cosh(_NODES / 2) ** 2,
+        )
         problem = Problem.of(
             jnp.zeros((0, len(values))), values, jnp.asarray(density), jnp.zeros(0)
         )

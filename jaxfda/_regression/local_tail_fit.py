@@ -95,7 +95,7 @@ class LocalLinearFit(ExpectileFit):
 
 
 def _extended(table: Array, neighbours: Array, levels: Level, floor: Array) -> Array:
-    fitted = jnp.asarray(_FITTED_LEVELS)
+    fitted = jnp.asarray(as_working(_FITTED_LEVELS))
     law = ExtendedLaw.of(lambda p: jnp.interp(p, fitted, table), jnp.minimum(neighbours, 200.0))
     return jnp.maximum(law.at(levels.log_odds()), floor)
 

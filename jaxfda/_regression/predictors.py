@@ -136,8 +136,8 @@ class Predictors(eqx.Module):
     def read(self, curves: Any, x: Any) -> tuple[Labels, Inputs]:
         if len(items := _listed(curves)) != len(self.sources):
             raise ValueError(
-                f"`curves` must hold {len(self.sources)} sets of curves, as in the fit, but holds "
-                f"{len(items)}."
+                f"`curves` must hold as many sets of curves as in the fit, {len(self.sources)}, "
+                f"but holds {len(items)}."
             )
         found = (source.read(item) for source, item in zip(self.sources, items, strict=True))
         labels, values = _in_one_order(*zip(*found, strict=True))

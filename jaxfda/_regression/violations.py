@@ -17,7 +17,10 @@ def rate_p_value(hits: Float[np.ndarray, "days sites"], rate: float, horizon: in
     if not present.size:
         return math.nan
     statistic = 2 * (_likelihood(present, present.mean()) - _likelihood(present, rate))
-    return _p_value(statistic, hits - present.mean(), horizon)
+    # Violations bunch more as they grow common, so a shortage of them understates the effect.
+    shortage = max(rate * present.size / max(present.sum(), 1), 1)
+    effect = 1 + (_design_effect(hits - present.mean(), horizon) - 1) * shortage
+    return _p_value(statistic / effect)
 
 
 def independence_p_value(hits: Float[np.ndarray, "days sites"], horizon: int) -> float:
@@ -30,7 +33,7 @@ def independence_p_value(hits: Float[np.ndarray, "days sites"], horizon: int) ->
     apart = sum(_likelihood(part, part.mean()) for part in parts if part.size)
     statistic = 2 * (apart - _likelihood(after[paired], after[paired].mean()))
     scores = (before - before[paired].mean()) * (after - after[paired].mean())
-    return _p_value(statistic, scores - scores[paired].mean(), horizon)
+    return _p_value(statistic / _design_effect(scores - scores[paired].mean(), horizon))
 
 
 def _likelihood(hits: np.ndarray, rate: float) -> float:
@@ -38,8 +41,12 @@ def _likelihood(hits: np.ndarray, rate: float) -> float:
     return sum(count * math.log(chance) for count, chance in counts if count)
 
 
-def _p_value(statistic: float, scores: Float[np.ndarray, "days sites"], horizon: int) -> float:
+def _design_effect(scores: Float[np.ndarray, "days sites"], horizon: int) -> float:
     daily, independent = np.nansum(scores, 1), np.nansum(scores**2)
     variance = daily @ daily + 2 * sum(daily[lag:] @ daily[:-lag] for lag in range(1, horizon))
-    effect = max(variance / independent, 1) if independent > 0 else 1
-    return math.erfc(math.sqrt(max(statistic, 0) / effect / 2))
+    return max(variance / independent, 1) if independent > 0 else 1
+
+
+def _p_value(statistic: float) -> float:
+    """The upper tail of χ² with one degree of freedom."""
+    return math.erfc(math.sqrt(max(statistic, 0) / 2))
