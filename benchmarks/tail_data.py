@@ -100,7 +100,7 @@ def others():
 
 
 def later_tasks():
-    """Tasks written after the design was settled."""
+    """Tasks added later. They led only to the ceiling, and to the floor under the scale."""
     weather, found = pd.read_csv(DATA / "fort_collins_weather.csv"), {}
 
     def ahead(name, curve, response, days, summary):

@@ -32,9 +32,9 @@ def compare(task, level, power):
     return [loss(task.y_test - x, level, power) for x in (*forecasts, ours(task, level, power))]
 
 
-def losses():
+def losses(suites=(six_tasks, design_tasks, later_tasks)):
     names = [f"{'Quantile' if power == 1 else 'Expectile'} {level}" for level, power in TARGETS]
-    for tasks in (six_tasks, design_tasks, later_tasks):
+    for tasks in suites:
         header(tasks.__name__, "Linear", "Forest", "Boosting", "Paper's", "Automatic", *names)
         table = []
         for name, task in tasks().items():

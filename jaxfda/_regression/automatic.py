@@ -145,7 +145,13 @@ def fit_members(tuning: Tuning, data: Observations, weights: Array) -> Fitted:
 
 
 def _scale(learnt: Learnt, points: Points, trend: Array, edge: Array) -> Float[Array, " n"]:
-    return scale_of(scale_design(points, trend, edge), learnt.scale)
+    """s(x), kept above about a third of its value at the average curve.
+
+    Where responses are mostly zero it would fall to nothing. The rare error there would then be
+    hundreds of scales, and give every other curve a tail to match.
+    """
+    typical = jnp.exp(learnt.scale[0])
+    return jnp.hypot(scale_of(scale_design(points, trend, edge), learnt.scale), 0.35 * typical)
 
 
 def _fit(members: tuple, rows: Rows, landmarks: Array, edge: Array) -> tuple[Trend, Array, Array]:
