@@ -144,7 +144,8 @@ def test_a_fit_under_transformations(rng):
     # Shifting or stretching the responses does the same to a prediction.
     assert_allclose([slopes[0].sum(), slopes[0] @ y], [1, values[0]], atol=1e-3)
     holed = jnp.asarray(x[:2]).at[0].set(jnp.nan)
-    assert np.isnan(jax.jit(fda.expectile_regression(x, y, 0.9).predict)(holed)).tolist() == [1, 0]
+    found = jax.jit(lambda fit, new: fit.predict(new))(fda.expectile_regression(x, y, 0.9), holed)
+    assert np.isnan(found).tolist() == [True, False]
 
 
 def test_predictions_are_those_of_the_distribution_and_never_cross(problem):
@@ -176,7 +177,7 @@ def test_extreme_quantiles_are_passed_as_often_as_they_should_be(rng, noise):
         (x, trend, scale), (new, centre, unit) = draw(rng, 1000, 0.3), draw(rng, spread=0.3)
         y = trend + scale * noise.rvs(1000, random_state=rng)
         found = fda.quantile_regression(x, y, [0.99, 0.999]).predict(new)
-        rates.append(noise.sf((np.transpose(found) - centre) / unit).mean(1))
+        rates.append(noise.sf((np.asarray(found).T - centre) / unit).mean(1))
     once, rarely = np.mean(rates, 0)
     assert 0.005 < once < 0.02 and 0.0002 < rarely < 0.004
 
@@ -271,3 +272,20 @@ def test_35_weather_stations_are_enough(data_folder):
         for place in heat.index
     ]
     assert np.mean(np.square(errors)) < 0.5 * rain.var()
+
+
+def test_rare_errors_where_responses_are_mostly_zero_leave_other_tails_alone(rng):
+    x = draw(rng)[0]
+    wet = x @ BASIS[0] > 0
+    y = rng.exponential(size=600) * (wet | (rng.random(600) < 0.03))
+    shortfall = fda.quantile_regression(x, y).distribution(x[wet]).expected_shortfall(0.99)
+    assert_allclose(np.median(shortfall), 1 + np.log(100), rtol=0.5)
+
+
+def test_every_member_is_tuned_when_only_some_rows_are(rng):
+    (x, trend, scale), (new, centre, unit) = draw(rng, 5 * 2048), draw(rng)
+    y = trend + scale * rng.normal(size=len(x))
+    few, many = (fda.quantile_regression(x[:n], y[:n], 0.9).predict(new) for n in (600, None))
+    assert excess_loss(many, centre, unit) < excess_loss(few, centre, unit)
+    lopsided = fda.quantile_regression(x, y, 0.9, groups=np.arange(len(x)) == 0)
+    assert np.isfinite(lopsided.predict(new)).all()

@@ -95,6 +95,7 @@ def test_a_formula_makes_its_terms():
         ({"curves": X[:, 0]}, "a curve in each row"),
         ({"curves": np.where(X > 5, np.inf, X)}, "`curves` is infinite"),
         ({"curves": [X, Z], "metric": lambda a, b: (a - b).sum()}, "compares single curves"),
+        ({"covariates": np.ones((200, 961))}, "limit of 1,024"),
         ({"covariates": Z, "slopes": 5}, "need 13 slopes"),
     ],
 )

@@ -106,8 +106,9 @@ def test_calibrated_quantiles_cover_although_the_fit_is_wrong(rng, options):
         covered.append(np.mean(truth[:, None] <= calibrated.predict(new), 0))
     # With 19 rows these are exactly 18/20 and 5/20, and their standard errors about 0.012.
     assert_allclose(np.mean(covered, 0), levels, atol=0.04)
-    quantiles = calibrated.distribution(new[:9]).quantile(0.9)
-    assert_allclose(quantiles, calibrated.predict(new[:9])[:, 0], atol=1e-3)
+    moved, before = (f.distribution(new[:9]).quantile(0.9) for f in (calibrated, fit))
+    expected = calibrated.predict(new[:9]) - fit.predict(new[:9])
+    assert_allclose(moved - before, expected[:, 0], atol=1e-3)
 
 
 def test_calibration_takes_the_conformal_rank_and_counts_groups_once(rng):

@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -123,16 +123,20 @@ def read_sample(
     return Sample(where(complete, weights, 0), codes, complete, ())
 
 
-def evenly_through(keys: Sequence[Array], used: Bool[Array, " n"]) -> tuple[Array, Array]:
+def evenly_through(
+    keys: Sequence[Array], used: Bool[Array, " n"], phase: Callable = lambda slots: 0.5
+) -> tuple[Array, Array]:
     """Up to 2,048 used rows, so that tuning takes linear time; and which slots hold one.
 
     They are spread evenly through the order of `keys`, so that neither the order of the rows nor
-    their padding chooses them.
+    their padding chooses them. `phase` says how far into its own stretch of that order each lies.
     """
     order, count = own_order(keys, used), used.sum()
     slots = jnp.arange(min(len(used), _MOST_SCORED))
-    spread = ((slots + 0.5) * (count / _MOST_SCORED)).astype(slots.dtype)
-    return order[jnp.where(count > _MOST_SCORED, spread, slots)], slots < count
+    spread = ((slots + phase(slots)) * (count / _MOST_SCORED)).astype(slots.dtype)
+    return order[
+        jnp.where(count > _MOST_SCORED, jnp.minimum(spread, count - 1), slots)
+    ], slots < count
 
 
 @compiled

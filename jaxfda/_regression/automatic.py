@@ -103,7 +103,8 @@ def _prepare(data: Observations, sample: Sample) -> tuple[Tuning, Rows]:
         features, response, tameness[ranks], groups, ranks, jnp.zeros(0), cast(Learnt, None)
     )
     rows = _rows(tuning, data, sample.weights)
-    index, filled = evenly_through([ranks], rows.weights > 1e-3)
+    # Equal strides could take every row from one fold.
+    index, filled = evenly_through([ranks], rows.weights > 1e-3, lambda slots: draws(slots, 0))
     some = take_rows(rows, index)
     places = (np.arange(_LANDMARKS) + 0.5) / _LANDMARKS * filled.sum()
     landmarks = some.points.squashed[(places + 1e-3).astype(int)]

@@ -25,6 +25,7 @@ from .automatic import (
     tune_and_fit,
 )
 from .censoring import warn_if_out_of_reach
+from .features import check_count
 from .fit import cross_validate
 from .losses import Level
 from .predictors import Inputs
@@ -121,6 +122,7 @@ def fit_automatically(data: TailData) -> AutomaticFit:
             "The automatic fit needs at least two curves, or `groups`, so that it can hold one "
             "out. Give `neighbours` instead."
         )
+    check_count(data.observed.inputs)
     observed = data.observed.less(data.trends)
     sample = data.sample.ordered_by(observed.y, *_keys(observed.inputs))
     tuning, fitted = tune_and_fit(observed, sample, data.levels, quantile=data.quantile)

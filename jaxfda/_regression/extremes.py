@@ -71,7 +71,7 @@ def _pareto_tail(
     for the very greatest, which may be wild.
     """
     first = jnp.minimum(3 / jnp.sqrt(count), 0.3)
-    last = jnp.minimum(2 / (count + 1), first / 2)
+    last = jnp.minimum(2.5 / (count + 1), first / 2)
     edges = first * (last / first) ** np.linspace(0, 1, _CELLS + 1)
     depths, values = jnp.log(reach / edges), passed(jnp.append(edges, reach))
     middles, counts = (depths[1:] + depths[:-1]) / 2, -count * jnp.diff(edges)

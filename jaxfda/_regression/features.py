@@ -18,6 +18,7 @@ from .predictors import Inputs
 
 _SCORES, _STRETCHES, _SUMMARIES = 24, 16, 9
 _SIZES = _SCORES, _STRETCHES, _STRETCHES - 1, _SUMMARIES
+_MOST_FEATURES = 1024
 _FINEST = 256  # Longer curves are averaged down to this many readings.
 _FURTHEST = 1e9  # In units of the bulk. Squares of anything wilder could overflow.
 
@@ -96,6 +97,16 @@ def _sizes(values: Float[Array, " N"], edge: Array) -> Float[Array, " 5"]:
     spread = root(jnp.mean((values - values.mean()) ** 2))
     lately = jnp.sum(steps * (recent / recent.sum()))
     return jnp.stack([steps.mean(), spread, lately, heights.mean(), heights[-1]])
+
+
+def check_count(inputs: Inputs) -> None:
+    """Tuning takes a time that grows as the cube of the number of features."""
+    columns = 0 if inputs.covariates is None else inputs.covariates.shape[1]
+    if sum(_SIZES) * len(inputs.curves) + columns > _MOST_FEATURES:
+        raise ValueError(
+            f"{columns:,} columns of `covariates`, and {sum(_SIZES)} for each set of `curves`, "
+            f"pass the limit of {_MOST_FEATURES:,}. Drop any column of ids, each a category."
+        )
 
 
 class Features(NamedTuple):

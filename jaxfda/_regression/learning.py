@@ -63,6 +63,7 @@ class _Parameters(NamedTuple):
     amplitude: Float[Array, ""]
 
     def relevance(self, features: Features) -> Relevance:
+        """Tuning starts from small slopes and wide bandwidths, which is nearly a constant."""
         shared = contract("kf,df->kd", self.families, features.families())
         slopes, metric = features.prior[None] + shared + self.own
         return Relevance(
@@ -126,7 +127,7 @@ def learn(
                 return jnp.sum(counts[None] * _loss(errors, tails, levels, quantile))
 
             loss = ratio(4 * total((y - fitted) / scale, counts * held_out), total(errors, counts))
-            return loss + parameters.penalty() / count, (trend, latest, tails)
+            return loss + ratio(parameters.penalty(), count), (trend, latest, tails)
 
         gradient, (trend, fitted, tails) = jax.grad(objective, has_aux=True)(state.parameters)
         updates, memory = _OPTIMIZER.update(gradient, state.memory)
@@ -189,7 +190,7 @@ def _scale_steps(
         pull = jnp.where(sizes < 3, sizes, 9 - 36 / (sizes + 3)) - 1
         restraint = stiffness * coefficients / (1 + stiffness * coefficients**2 / 3)
         change = solve(contract("n,nk->k", weights * pull, design) - restraint)
-        moved = jnp.sum(weights * contract("nk,k->n", design, change) ** 2) / weights.sum()
+        moved = ratio(jnp.sum(weights * contract("nk,k->n", design, change) ** 2), weights.sum())
         return coefficients + change / jnp.maximum(root(moved), 1)
 
     return improve
