@@ -24,6 +24,7 @@ nav:
   - questions.md
   - data.md
   - expectiles.md
+  - tail-benchmarks.md
   - uncertainty.md
   - own-estimator.md
   - monte-carlo.md

@@ -9,6 +9,7 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from .._math.arithmetic import ratio
+from .._math.ordering import own_order
 from .._runtime.arrays import as_working
 from .._runtime.primitives import at
 
@@ -45,7 +46,7 @@ class ExtendedLaw(NamedTuple):
     def of_sample(values: Float[Array, " n"], weights: Float[Array, " n"]) -> "ExtendedLaw":
         """The k-th of n values stands at k/(n + 1), the chance that a new one falls below it."""
         count = jnp.sum(weights > 0) * 1.0
-        order = jnp.argsort(jnp.where(weights > 0, jax.lax.stop_gradient(values), jnp.inf))
+        order = own_order([values, weights], weights > 0)
         shares = weights[order] * (count / weights.sum())
         places = (jnp.cumsum(shares) - shares / 2 + 0.5) / (count + 1)
         values = jnp.where(shares > 0, values[order], values[order[count.astype(int) - 1]])
