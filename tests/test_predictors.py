@@ -75,6 +75,14 @@ def test_tables_pair_by_label_and_hold_weights_groups_and_censoring():
     assert_allclose(found, plain.predict(X[:9], covariates=TABLE[:9]), atol=1e-4)
 
 
+def test_a_category_that_no_neighbour_shares_has_no_slope():
+    for count in range(33, 41):
+        rare = (np.arange(count) == 0) * 1.0
+        options = {"covariates": rare, "censored": rare, "neighbours": 25}
+        fit = fda.expectile_regression(X[:count], Y[:count], **options)
+        assert abs(fit.predict(X[:1], covariates=[1])[0]) < np.abs(Y).max()
+
+
 def test_a_formula_makes_its_terms():
     y, options = TABLE.dose**2, {"covariates": TABLE, "neighbours": 150}
     fit = fda.expectile_regression(X, y, formula="I(dose ** 2)", **options)

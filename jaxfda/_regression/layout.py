@@ -86,10 +86,9 @@ def _side_by_side(
 ) -> tuple[Embedding, Array]:
     """Squared distances add. Each covariate counts as much as a set of curves, and has a slope."""
     columns = [] if inputs.covariates is None else list(inputs.covariates.T[:, :, None])
-    alone = Embedding(jnp.zeros(1), jnp.ones(1), jnp.ones((1, int(sloped))), jnp.zeros(int(sloped)))
-    embeddings = embeddings + [alone._replace(resolution=alone.resolution + epsilon())] * len(
-        columns
-    )
+    axis = jnp.ones((1, int(sloped)))
+    column = Embedding(jnp.zeros(1), jnp.ones(1), axis, 4 * epsilon() * axis[0])
+    embeddings = embeddings + [column] * len(columns)
 
     def gain(embedding: Embedding, values: Array) -> Array:
         points = embedding.coordinates(values)

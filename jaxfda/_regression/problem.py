@@ -8,6 +8,7 @@ from jaxtyping import Array, Float
 
 from .._math.arithmetic import extent, nearest_zero, ratio
 from .._math.least_squares import orthonormalise, rank_tolerance
+from .._runtime.arrays import epsilon
 
 
 class Problem(NamedTuple):
@@ -35,6 +36,9 @@ class Problem(NamedTuple):
         """The regression of y on `offsets` from the query, which vary only beyond `resolution`."""
         weights = weights * ratio(1, weights.sum())
         mean = jnp.sum(weights[None] * offsets, 1, where=weights[None] > 0)
+        # Offsets that are all alike, as in a category that no neighbour shares, differ from their
+        # mean by its rounding.
+        resolution = jnp.maximum(resolution, 16 * epsilon() * jnp.abs(mean))
         basis = orthonormalise(offsets - mean[:, None], weights, rank_tolerance(), resolution)
         query = -jnp.sum(basis.transform * mean[None], 1)
 
