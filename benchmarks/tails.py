@@ -55,14 +55,14 @@ def first_call(name, power, options):
 
 
 def speed():
-    """W11. First calls are the best of three, for a quantile and then an expectile."""
+    """W11. First calls are the best of two, for a quantile and then an expectile."""
     header("Task", "Curves", "Warm", "Forest", "Ratio", "First call", "First call, paper's")
     for name, task in six_tasks().items():
         ours(task, 0.9)
         own, rival = best_times([lambda t=task: ours(t, 0.9), lambda t=task: forest(t, 0.9)])
         first = (
             ", ".join(
-                f"{min(in_fresh_process(first_call, name, power, options) for _ in range(3)):.1f} s"
+                f"{min(in_fresh_process(first_call, name, power, options) for _ in range(2)):.1f} s"
                 for power in (1, 2)
             )
             for options in ({}, {"slopes": 1})
