@@ -44,4 +44,4 @@ def test_manual(page):
 
 def test_every_public_name_is_in_the_reference():
     reference = (ROOT / "docs" / "reference.md").read_text(encoding="utf-8")
-    assert sorted(re.findall(r"::: jaxfda\.(\w+)", reference)) == sorted(fda.__all__)
+    assert sorted(re.findall(r"::: jaxfda\.(\w+)", reference)) == sorted([*fda.__all__, "sklearn"])
