@@ -145,12 +145,16 @@ def read_long_table(
     return values, times, Labels(ids, "table", columns), unit
 
 
+def frame_of(columns: dict[str, np.ndarray], backend: str) -> Any:
+    if backend not in ("pandas", "polars"):
+        raise ValueError(f"`backend` must be 'pandas' or 'polars', not {backend!r}.")
+    return nw.from_dict(columns, backend=backend).to_native()
+
+
 def long_frame(
     labels: Labels, rows: np.ndarray, columns: dict[str, np.ndarray], backend: str
 ) -> Any:
     """A table of the ids at `rows`, under their own column names, followed by `columns`."""
-    if backend not in ("pandas", "polars"):
-        raise ValueError(f"`backend` must be 'pandas' or 'polars', not {backend!r}.")
     names = labels.columns or ("id",)
     keys = labels.parts if len(names) > 1 else [labels.ids]
     if clash := [name for name in names if name in columns]:
@@ -158,7 +162,7 @@ def long_frame(
             f"The id {listing(clash, 'column')} would clash with a column of results. Rename it."
         )
     ids = {name: _plain(key)[rows] for name, key in zip(names, keys, strict=True)}
-    return nw.from_dict(ids | columns, backend=backend).to_native()
+    return frame_of(ids | columns, backend)
 
 
 def _plain(ids: np.ndarray) -> np.ndarray:

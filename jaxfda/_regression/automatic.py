@@ -84,7 +84,8 @@ class AutomaticModel(eqx.Module):
 def tune_and_fit(data: Observations, sample: Sample, levels: Level, *, quantile: bool) -> tuple:
     """The `Tuning`, and the `Fitted` members."""
     tuning, some = _prepare(data._replace(inputs=held_constant(data.inputs)), held_constant(sample))
-    shared = held_constant((some, tuning.features, tuning.landmarks, tuning.response.edge, levels))
+    pilots = _pilots(tuning.landmarks)
+    shared = held_constant((some, tuning.features, pilots, tuning.response.edge, levels))
     members = map_chunks(_learn, np.arange(FOLDS), *shared, cost=_ALONE, quantile=quantile)
     tuning = tuning._replace(members=members)
     return tuning, fit_members(tuning, data, sample.weights)
@@ -124,18 +125,8 @@ def _pilots(landmarks: Array) -> Array:
     return landmarks[_PILOT_SPACING // 2 :: _PILOT_SPACING]
 
 
-def _learn(
-    folds: Array,
-    rows: Rows,
-    features: Features,
-    landmarks: Array,
-    edge: Array,
-    levels: Level,
-    *,
-    quantile: bool,
-) -> Learnt:
-    shared = rows, features, _pilots(landmarks), edge, scored_levels(levels), quantile
-    return jax.lax.map(lambda fold: learn(fold, *shared), folds)
+def _learn(folds: Array, *shared: Any, quantile: bool) -> Learnt:
+    return jax.lax.map(lambda fold: learn(fold, *shared, quantile=quantile), folds)
 
 
 @compiled_if_traced

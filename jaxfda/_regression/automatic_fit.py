@@ -5,12 +5,12 @@ from typing import Self
 
 import jax
 import jax.numpy as jnp
-import narwhals as nw
 import numpy as np
 from jaxtyping import Array, Float, Int
 
 from .._checks.types import Frame
 from .._data.sample import Sample
+from .._data.tables import frame_of
 from .._runtime.arrays import as_working, held_constant, known, take_rows, to_jax
 from .._runtime.compiling import compiled
 from .._runtime.sizes import pad, trim
@@ -85,7 +85,7 @@ class AutomaticFit(ExpectileFit):
             "time": np.concatenate(times),
             "importance": np.concatenate(sizes),
         }
-        return nw.from_dict(columns, backend=backend).to_native()  # pyright: ignore[reportArgumentType]
+        return frame_of(columns, backend)
 
     def __repr__(self) -> str:
         kind = "quantile" if self.model.quantile else "expectile"

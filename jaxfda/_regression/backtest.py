@@ -4,7 +4,6 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any
 
-import narwhals as nw
 import numpy as np
 from tqdm import tqdm
 
@@ -12,6 +11,7 @@ from .._checks.arguments import as_count, as_finite, as_scalar, as_share, is_tab
 from .._checks.types import Frame, Numbers, Selector
 from .._data.curves import Curves
 from .._data.pairing import along_dimensions, index_of, labels_of, with_rows_of
+from .._data.tables import frame_of
 from .._runtime.arrays import take
 from .expectile import expectile
 from .losses import pinball_loss
@@ -91,7 +91,7 @@ class Backtest:
         """A row for each forecast: its `day`, `site`, `y` and `forecast`."""
         rows = self.rows
         table = {"day": rows.days, "site": rows.site_index, "y": rows.y, "forecast": self.forecasts}
-        return nw.from_dict(table, backend=backend).to_native()  # pyright: ignore[reportArgumentType]
+        return frame_of(table, backend)
 
     def __repr__(self) -> str:
         loss, rate = self.loss.mean(), self.violation_rate.mean()

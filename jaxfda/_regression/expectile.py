@@ -56,7 +56,7 @@ def expectile(
 @compiled
 def _expectile(y: Array, weights: Array, levels: Level) -> Array:
     weights = jnp.where(jnp.isnan(y), 0, weights)
-    problem = Problem.of(jnp.zeros((0, len(y))), jnp.nan_to_num(y), weights, jnp.zeros(0))
+    problem = Problem.of_constant(jnp.nan_to_num(y), weights)
     solve = jax.vmap(lambda level: fit_expectile(problem, level, None)[0])
     values = in_blocks(solve, jax.tree.map(jnp.ravel, levels), max(_AT_ONCE // len(y), 1))
     valid = (weights.sum() > 0) & (levels.above > 0)

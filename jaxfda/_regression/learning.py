@@ -14,7 +14,7 @@ from .._math.ridge import cholesky_solver
 from .censoring import beyond, draws
 from .features import Features
 from .location_scale import Points, Relevance, Trend, robust_precisions, scale_design, scale_of
-from .losses import Level, expectile_loss
+from .losses import Level, expectile_loss, scored_levels
 
 FOLDS = 5
 _STEPS = 32
@@ -101,7 +101,7 @@ def learn(
     """
     weights = jnp.where(rows.groups % FOLDS == fold, 0, rows.weights)
     numbers = rows.groups - (rows.groups + FOLDS - 1 - fold) // FOLDS
-    count, size = weights.sum(), len(features.prior)
+    count, size, levels = weights.sum(), len(features.prior), scored_levels(levels)
     improve_scale = _scale_steps(rows, weights, features, edge)
 
     def advance(state: _State, step: Array) -> tuple[_State, None]:

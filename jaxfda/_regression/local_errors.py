@@ -63,12 +63,7 @@ class Errors(NamedTuple):
         if quantile:
             found = self.quantiles(local, levels.log_odds())
             return found, jnp.ones(found.shape, bool)
-        values, density = (
-            self.quantiles(local, jnp.asarray(as_working(_NODES))),
-            1 / np.cosh(_NODES / 2) ** 2,
-        )
-        problem = Problem.of(
-            jnp.zeros((0, len(values))), values, jnp.asarray(density), jnp.zeros(0)
-        )
+        values = self.quantiles(local, jnp.asarray(as_working(_NODES)))
+        problem = Problem.of_constant(values, jnp.asarray(1 / np.cosh(_NODES / 2) ** 2))
         found, converged = jax.lax.map(lambda p: fit_expectile(problem, p, optimizer), levels)
         return rearranged(found, levels), converged

@@ -64,7 +64,7 @@ class _Source(eqx.Module):
                     f"`curves` must have a curve in each row, but has shape {values.shape}. Single "
                     "numbers go in `covariates`."
                 )
-            item = _on_grid(item, values, None)
+            item = _on_grid(item, None)
         source = _Source(common_grid(item), False, item.time_unit, columns)
         return source, item.labels, align(item, source.grid)
 
@@ -96,7 +96,7 @@ class _Source(eqx.Module):
                 f"`curves` must have {self.grid.shape[0]} readings in each row, as in the fit, but "
                 f"has shape {values.shape}."
             )
-        return _on_grid(item, values, known(self.grid.value))
+        return _on_grid(item, known(self.grid.value))
 
 
 class Predictors(eqx.Module):
@@ -167,9 +167,9 @@ def _listed(curves: Any) -> Sequence[Any]:
     return curves if several else [curves]
 
 
-def _on_grid(item: Any, values: Array, times: Any) -> Curves:
+def _on_grid(item: Any, times: Any) -> Curves:
     with renaming("values", "curves"):
-        return Curves.from_grid(item if is_table(item) or values.ndim == 2 else values, times)
+        return Curves.from_grid(item, times)
 
 
 def _in_one_order(labels: Sequence[Labels], values: Sequence[Array]) -> tuple[Labels, tuple]:

@@ -48,6 +48,10 @@ class Problem(NamedTuple):
         scale = jax.lax.stop_gradient(jnp.where(scale > 0, scale, 1))
         return Problem(basis.columns, deviations * (1 / scale), weights, query, centre, scale)
 
+    @staticmethod
+    def of_constant(y: Float[Array, " k"], weights: Float[Array, " k"]) -> "Problem":
+        return Problem.of(jnp.zeros((0, len(y))), y, weights, jnp.zeros(0))
+
     @property
     def design(self) -> Float[Array, "q+1 k"]:
         return jnp.vstack([jnp.ones_like(self.response), self.regressors])

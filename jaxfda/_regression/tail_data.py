@@ -94,12 +94,13 @@ def read_tail_data(
     predictors, labels, inputs = Predictors.learn(curves)
     labels, table = or_labels_of(labels, y), y if covariates is None else covariates
     responses = read_responses(y, labels)
-    usable = _usable(inputs.incomplete() | has_nan(responses), labels)
+    incomplete = inputs.incomplete() | has_nan(responses)
+    usable = _usable(incomplete, labels)
     predictors, offsets = predictors.with_covariates(
         covariates, formula, labels, usable, (weights, groups, censored)
     )
     inputs = inputs._replace(covariates=offsets)
-    complete = ~(inputs.incomplete() | has_nan(responses))
+    complete = ~(incomplete if offsets is None else incomplete | has_nan(offsets))
     sample = read_sample(labels, table, weights, groups, complete)
     censored = _as_censored(companion(censored, table, labels, "censored"), sample, usable)
     sample = sample.padded(padded_length(max(inputs.curves, key=lambda x: x.size), 0))
