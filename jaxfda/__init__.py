@@ -12,8 +12,10 @@ from ._distributions.transform import exceedance, pool, soft_exceedance
 from ._distributions.wasserstein import frechet_mean, wasserstein
 from ._inference.bands import Band, bootstrap_band
 from ._inference.calibration import calibrate
+from ._inference.change import ChangePoint, change_point
 from ._inference.checkpoint import read_checkpoint
 from ._inference.conformal import conformal_band, conformal_radius
+from ._inference.effects import Effects, effects
 from ._inference.monte_carlo import monte_carlo
 from ._inference.significance import FrechetTest, frechet_test
 from ._math.monotone import project_monotone
@@ -33,6 +35,7 @@ from ._regression.global_frechet import GlobalFrechetFit, global_frechet
 from ._regression.local_frechet import LocalFrechetFit, local_frechet
 from ._regression.losses import expectile_loss, pinball_loss
 from ._regression.metrics import DerivativeMetric, L2Metric, PCAMetric
+from ._regression.selection import CovariateSelection, select_covariates
 from ._regression.tail import expectile_regression, quantile_regression
 from ._regression.tail_fit import ExpectileFit
 from ._regression.trend import SpatialTrend, spatial_trend
@@ -45,8 +48,11 @@ __version__ = "0.4.0"
 __all__ = [
     "Backtest",
     "Band",
+    "ChangePoint",
+    "CovariateSelection",
     "Curves",
     "DerivativeMetric",
+    "Effects",
     "Exceedance",
     "ExpectileFit",
     "Fit",
@@ -65,10 +71,12 @@ __all__ = [
     "backtest",
     "bootstrap_band",
     "calibrate",
+    "change_point",
     "conformal_band",
     "conformal_radius",
     "datasets",
     "denoise",
+    "effects",
     "exceedance",
     "expectile",
     "expectile_loss",
@@ -91,6 +99,7 @@ __all__ = [
     "read_checkpoint",
     "regression_forecaster",
     "select_bandwidth",
+    "select_covariates",
     "simulate",
     "smooth",
     "soft_exceedance",

@@ -9,13 +9,13 @@ import narwhals as nw
 import numpy as np
 from jaxtyping import Array, Float
 
-from .._checks.arguments import as_array, as_finite, is_table
+from .._checks.arguments import as_array, as_finite, is_table, tidy
 from .._checks.messages import flagged, listing
 from .._math.arithmetic import nearest_zero
 from .._runtime.arrays import AnyArray, epsilon, known
 from .._runtime.precise import Precise
 from .formulas import Coding
-from .labels import Labels
+from .labels import Labels, names_of
 from .pairing import covariate_columns, in_curve_order, pair_rows
 from .tables import as_table, declared_order
 from .times import as_times
@@ -26,15 +26,23 @@ class Covariates(eqx.Module):
 
     origin: Precise
     coding: Coding | None = eqx.field(static=True)
+    label: str = eqx.field(static=True)
+    """What a lone column is called."""
 
     @staticmethod
     def learn(
-        x: Any, labels: Labels, usable: np.ndarray, formula: str | None, reserved: Sequence[Any]
+        x: Any,
+        labels: Labels,
+        usable: np.ndarray,
+        formula: str | None,
+        reserved: Sequence[Any],
+        order: Any = None,
     ) -> tuple["Covariates", Float[Array, "n p"]]:
         """How to read `x`, and its numbers in the curves' order.
 
         `usable` says which curves enter the fit, and so which categories it has seen. Columns named
-        in `reserved` hold weights or groups, and are no covariates unless `formula` says so.
+        in `reserved` hold weights or groups, and are no covariates unless `formula` says so. Nor
+        is the column of `order`, unless there is no other.
         """
         if formula is not None and not is_table(x):
             raise TypeError("`formula` needs `x` to be a dataframe, whose columns it names.")
@@ -42,6 +50,8 @@ class Covariates(eqx.Module):
         if is_table(x):
             table = as_table(x, "x", labels.columns)
             offered = covariate_columns(table, labels, [n for n in reserved if isinstance(n, str)])
+            if isinstance(order, str):
+                offered = [name for name in offered if tidy(str(name)) != tidy(order)] or offered
             coding, array = Coding.learn(table, pair_rows(x, labels), usable, formula, offered)
         else:
             array = _as_covariates(in_curve_order(x, labels, "x"))
@@ -51,13 +61,29 @@ class Covariates(eqx.Module):
                     f"`x` must have a row for each of the {len(labels)} curves, but has shape "
                     f"{array.shape}."
                 )
-        covariates = Covariates(Precise.of(_typical(array, usable)), coding)
+        label = next(iter(names_of(x)), "x")
+        covariates = Covariates(Precise.of(_typical(array, usable)), coding, label)
         return covariates, covariates.origin.offsets(array)
 
     @property
     def names(self) -> tuple[Any, ...]:
         """What to call the numeric columns."""
         return tuple(range(self.origin.shape[0])) if self.coding is None else self.coding.names
+
+    @property
+    def terms(self) -> tuple[str, ...]:
+        """Those names as text. An array's columns are x0, x1 and so on."""
+        if self.coding is not None:
+            return tuple(map(str, self.names))
+        return (self.label,) if len(self.names) == 1 else tuple(f"x{k}" for k in self.names)
+
+    @property
+    def sources(self) -> tuple[Any, ...]:
+        """The covariate from which each numeric column comes, if there is no formula."""
+        if self.coding is None:
+            return self.names
+        pairs = self.coding.categories.items()
+        return tuple(name for name, kinds in pairs for _ in (kinds or [0, 1])[1:])
 
     def read(self, x: Any) -> Float[Array, "k p"]:
         count, coding = self.origin.shape[0], self.coding
@@ -89,19 +115,22 @@ class Covariates(eqx.Module):
             raise ValueError(f"`columns` names {listing(unknown)}, but the fit has {list(known)}.")
         return sorted({index for name in names for index in known[name]})
 
+    def check_not_constant(self, x: np.ndarray) -> None:
+        if constant := [self.names[k] for k in flagged(x.min(0) == x.max(0))]:
+            raise ValueError(
+                f"`x` is constant in {listing(constant, 'column')}, so no effect can be estimated. "
+                "Drop it."
+            )
+
     def check_variation(self, x: np.ndarray) -> None:
         """Refuse training rows from which some effect could not be estimated."""
         if len(x) <= x.shape[1]:
             raise ValueError(
                 f"A fit on {x.shape[1]} covariate columns needs more curves than that, but has "
-                f"{len(x)}."
+                f"{len(x)}. `select_covariates` can choose among them."
             )
         x = np.array(x.T, np.float64, order="C")
-        if constant := [self.names[k] for k in flagged(x.min(1) == x.max(1))]:
-            raise ValueError(
-                f"`x` is constant in {listing(constant, 'column')}, so no effect can be estimated. "
-                "Drop it."
-            )
+        self.check_not_constant(x.T)
         if len(x) == 1:
             return
         triangle = np.linalg.qr((x - x.mean(1, keepdims=True)).T, "r")

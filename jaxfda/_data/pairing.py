@@ -11,7 +11,7 @@ import numpy as np
 from .._checks.arguments import as_array, is_table
 from .._checks.messages import flagged, listing
 from .labels import Labels, as_keys, as_labels, names_of
-from .tables import as_table, column, id_column, is_blank
+from .tables import as_table, column, declared_order, id_column, is_blank
 
 
 def is_xarray(value: Any) -> bool:
@@ -109,7 +109,7 @@ def pair_rows(frame: Any, labels: Labels, name: str = "x") -> np.ndarray:
 
 
 def companion(value: Any, x: Any, labels: Labels, name: str) -> Any:
-    """Weights or groups in the curves' order, given as an array, a column, or a column's name."""
+    """Weights or the like in the curves' order, from an array, a column, or a column's name."""
     if value is None:
         return None
     if isinstance(value, str):
@@ -131,6 +131,15 @@ def companion(value: Any, x: Any, labels: Labels, name: str) -> Any:
         if beside:
             return as_array(value, name)[pair_rows(x, labels)]
     return in_curve_order(value, or_labels_of(labels, x), name)
+
+
+def ordered_categories(value: Any, x: Any) -> list[Any]:
+    """The categories of a column that declares their order; it may be named in the table `x`."""
+    if isinstance(value, str) and is_table(x):
+        table = as_table(x, "x", (value,))
+        value = table.get_column(value).to_native() if value in table.columns else None
+    ordered = getattr(getattr(value, "dtype", None), "ordered", True)
+    return declared_order(value) if ordered else []
 
 
 def groups_of(groups: Any, x: Any, labels: Labels) -> Any:

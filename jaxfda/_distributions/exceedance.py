@@ -22,7 +22,7 @@ from .._checks.arguments import (
     require,
     without_infinite_rows,
 )
-from .._checks.messages import has_nan, missing, refuse, warn
+from .._checks.messages import flagged, has_nan, missing, refuse, warn
 from .._checks.types import Frame, Ids, Numbers, Selector
 from .._data.labels import Labels
 from .._data.pairing import along_dimensions, in_curve_order, labels_of, select, with_ids
@@ -43,6 +43,7 @@ from .._runtime.chunks import BLOCK, map_rows
 from .._runtime.sizes import pad, padded_length
 from . import functionals
 from .laws import Distribution, Law, Piecewise, Soft, Table, graded_levels, midpoints, stored_levels
+from .partial import Partial, is_cut, read_table
 
 _MOST_LEVELS = 10**6  # Float32 could not tell many more apart.
 
@@ -156,6 +157,44 @@ class Exceedance(eqx.Module):
             )
         return Exceedance(law, observed, labels)
 
+    @staticmethod
+    def from_survival(
+        shares: Numbers, thresholds: Numbers, *, duration: Numbers = 1.0, ids: Ids | None = None
+    ) -> "Exceedance":
+        """Distributions from a table of occupation times, joined by lines between its thresholds.
+
+        A row that ends above 0 does not say how high that time is spent, nor one that starts under
+        1 how low. Answers that depend on it, such as the mean or a far quantile, are NaN. Distances
+        are refused until you take `clipped()`. Tests and tuning use the range that the table covers.
+
+        Args:
+            shares: The share of time at or above each threshold: `(n, m)`, or `(m,)` for one curve.
+                A row with a NaN is a missing curve.
+            thresholds: One for each column.
+            duration: The time that `time_above` divides up: a number, or one for each row.
+            ids: A unique label for each row.
+
+        Returns:
+            A distribution for each row.
+
+        Examples:
+            >>> table = fda.Exceedance.from_survival([1, 0.5, 0.25], [0, 10, 20], duration=24)
+            >>> table.time_above([5, 20]).tolist()
+            [[18.0, 6.0]]
+        """
+        array, labels = _as_batch(shares, ids, "shares")
+        if array.ndim != 2:
+            raise ValueError(f"`shares` must have shape (n, m) or (m,), not {array.shape}.")
+        time = as_positive(in_curve_order(duration, labels, "duration"), "duration")
+        time = one_or_each(time, len(array), "duration")
+        law, present = read_table(array, thresholds, time, labels)
+        return Exceedance(law, Observed(as_working(present * time), as_working(present)), labels)
+
+    def clipped(self) -> "Exceedance":
+        """With any time that lies outside a `from_survival` table put at the table's ends."""
+        law = self.law.clipped if isinstance(self.law, Partial) else self.law
+        return Exceedance(law, self.observed, self.labels)
+
     @property
     def duration(self) -> Float[Array, " n"]:
         """Each curve's observed time."""
@@ -259,7 +298,14 @@ class Exceedance(eqx.Module):
         return Distribution(self.law, self.observed.duration)
 
     def _evaluate(self, functional: Callable[..., Array], *arguments: AnyArray) -> Array:
-        return to_jax(_evaluate(self, functional, *arguments))
+        found = _evaluate(self, functional, *arguments)
+        if isinstance(self.law, Partial) and len(unknown := missing(found)):
+            if len(unknown := np.intersect1d(unknown, flagged(is_cut(self.law)))):
+                warn(
+                    f"Part of the answer is unknown, and so NaN, for {self.labels.name(unknown)}: "
+                    "it depends on time spent outside the `from_survival` table's thresholds."
+                )
+        return to_jax(found)
 
 
 def _evaluate(
@@ -280,13 +326,25 @@ def _evaluate(
     return found.reshape(len(batch), *shape)
 
 
-def as_exceedance(value: Any, name: str) -> Exceedance:
+def as_exceedance(value: Any, name: str, *, whole: bool = True) -> Exceedance:
+    """If they must be `whole`, distributions from a table that stops short are refused."""
     if not isinstance(value, Exceedance):
         raise TypeError(
             f"`{name}` must be an `Exceedance`, not {type(value).__name__}. "
             "Use `exceedance(curves)` or `Exceedance.from_quantiles(values)`."
         )
-    return value
+    if not (whole and isinstance(value.law, Partial)):
+        return value
+    duration = refuse(
+        value.observed.duration,
+        is_cut(value.law),
+        lambda rows: (
+            f"`{name}` is unknown outside its table's thresholds for {value.labels.name(rows)}, and "
+            "this needs whole distributions. Extend the table to shares of 1 and 0; or take "
+            "`.clipped()`, to put that time at the table's ends."
+        ),
+    )
+    return Exceedance(value.law.clipped, value.observed._replace(duration=duration), value.labels)
 
 
 def choose_levels(count: int | None, batch: Exceedance) -> Float[AnyArray, " m"]:
@@ -308,14 +366,15 @@ def tabulate(batch: Exceedance, levels: Float[AnyArray, " m"]) -> Float[AnyArray
     return _evaluate(batch, functionals.quantile, levels)
 
 
-def _as_batch(values: Any, ids: Any) -> tuple[AnyArray, Labels]:
+def _as_batch(values: Any, ids: Any, name: str = "values") -> tuple[AnyArray, Labels]:
     """An array with a row for each distribution, and their labels."""
-    array = as_numbers(values, "values")
+    array = as_numbers(values, name)
     if array.ndim == 0 or array.size == 0:
-        raise ValueError(f"`values` must hold at least one row, but has shape {array.shape}.")
+        raise ValueError(f"`{name}` must hold at least one row, but has shape {array.shape}.")
     array, indexed = (array[None], None) if array.ndim == 1 else (array, values)
     labels = with_ids(labels_of(indexed, len(array)), ids)
-    check_resolved(array.reshape(len(array), -1), "values", labels.name)
+    if name == "values":
+        check_resolved(array.reshape(len(array), -1), name, labels.name)
     return array, labels
 
 

@@ -1,31 +1,35 @@
 """Confidence bands for any statistic of a fit."""
 
+import functools
 import math
 from collections.abc import Callable
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import equinox as eqx
 import jax
 import jax.flatten_util
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Float, Int, PRNGKeyArray, PyTree
 
 from .._checks.arguments import as_count, as_key, as_numbers, as_scalar, as_share
 from .._checks.messages import warn
-from .._checks.types import Numbers
-from .._data.sample import Resampling
-from .._math.arithmetic import ratio, root
+from .._checks.types import Frame, Numbers
+from .._data.resampling import Resampling
+from .._data.sample import check_clusters
+from .._data.tables import frame_of
+from .._math.arithmetic import choose, ratio, root
+from .._math.student import critical_value, normal_tail
 from .._regression.fit import Fit
 from .._runtime.arrays import AnyArray, as_working, epsilon, known, to_jax
 from .._runtime.batches import Batches
 from .._runtime.compiling import compiled
 from .monte_carlo import replicate
+from .summaries import FEW_DEGREES, doubt_of_few_groups, table_text
 
 AnyFit = TypeVar("AnyFit", bound=Fit)
 
-_FEW_GROUPS = 30
-_FEW_DEGREES = 10
-_HIGH_LEVERAGE = 0.45
+_FURTHEST = 5.0  # Past so many standard errors, the widening for few degrees grows no more.
 
 
 class Band(eqx.Module):
@@ -45,6 +49,24 @@ class Band(eqx.Module):
     standard_error: PyTree
     failed: Int[Array, ""]
 
+    def to_frame(self, *, backend: str = "pandas") -> Frame:
+        """A row for each `entry` of the statistic, named as Python would index it."""
+        entries = [
+            jax.tree_util.keystr(path) + (str(list(index)) if index else "")
+            for path, leaf in jax.tree.leaves_with_path(self.estimate)
+            for index in np.ndindex(leaf.shape)
+        ]
+        columns = {
+            name: np.concatenate([np.ravel(x) for x in jax.tree.leaves(getattr(self, name))])
+            for name in ("estimate", "standard_error", "lower", "upper")
+        }
+        return frame_of({"entry": np.array(entries)} | columns, backend)
+
+    def __repr__(self) -> str:
+        if known(self) is None:
+            return eqx.tree_pformat(self)
+        return f"Band\n{table_text(self.to_frame(), ['entry'])}"
+
 
 def bootstrap_band(
     fit: AnyFit,
@@ -60,11 +82,13 @@ def bootstrap_band(
     Each replicate refits with every group's weight multiplied by an exponential draw (the Bayesian
     bootstrap), so no category ever drops out. The replicates give the critical value. A jackknife
     over groups then says how many of them each entry really rests on, and widens the band as
-    Student's t would. A replicate that fails counts as falling outside the band.
+    Student's t would. A replicate that fails counts as falling outside the band. With `order` the
+    groups are blocks of time. With `strata` the replicates are Fay's, and t has the design's
+    degrees of freedom.
 
-    Bandwidths and k stay as in `fit`. So for a local fit the band covers what the fit estimates at
-    that amount of smoothing, not the unsmoothed truth; halve the bandwidth to cut the difference
-    to a quarter.
+    The band is for the true function, not a smoothed one. So for a fit that smooths, it is centred
+    on a refit with far less bias, and need not be symmetric about the estimate. Where the data
+    cannot support a band it is infinite, and a warning says why.
 
     Args:
         fit: A Fréchet, expectile or quantile fit, or your own subclass of `Fit`.
@@ -75,11 +99,12 @@ def bootstrap_band(
         simultaneous: Cover all of the statistic's entries at once, rather than each by itself.
 
     Returns:
-        The estimate ± a critical value × its standard error.
+        The estimate, the band's edges and the standard error.
 
     Examples:
         >>> data = fda.datasets.fort_collins()
-        >>> fit = fda.global_frechet(data.year, fda.exceedance(data.average, interpolation="step"))
+        >>> days = fda.exceedance(data.average, interpolation="step")
+        >>> fit = fda.global_frechet(data.year, days, order=data.year)
         >>> def gain(fit):
         ...     return jnp.diff(fit.expected_time_above([1900, 1999], 70))[0]
         >>> band = fda.bootstrap_band(fit, gain, jax.random.key(0))
@@ -93,23 +118,26 @@ def bootstrap_band(
         )
     chance, key = as_scalar(as_share(confidence, "confidence"), "confidence"), as_key(key)
     replicates = as_count(replicates, "replicates", max(draws_needed(chance), 2))
-    resampling = to_jax(fit.sample.resampling(fit.size))
+    check_clusters(fit.sample, 1)
     estimate = jax.tree.map(
         lambda leaf: to_jax(as_working(as_numbers(leaf, "statistic"))), statistic(fit)
     )
 
-    def refitted(index: Array) -> PyTree:
-        # The first replicates are the jackknife's, so that one compilation serves both.
-        block = index.astype(jnp.int32)
-        drawn = resampling.bootstrap(jax.random.fold_in(key, block - resampling.blocks))
-        weights = jnp.where(block < resampling.blocks, resampling.jackknife(block), drawn)
-        return statistic(fit.refit(fit.sample.with_weights(weights)))
+    def edges(resampling: Resampling) -> _Edges:
+        def refitted(index: Array) -> PyTree:
+            # The sample itself comes first and then the jackknife, so one compilation serves all.
+            draw = index.astype(jnp.int32) - 1 - resampling.sets
+            drawn = resampling.bootstrap(jax.random.fold_in(key, draw))
+            factors = jnp.where(draw < 0, resampling.jackknife(draw + resampling.sets), drawn)
+            return statistic(fit.refit_for_band(factors))
 
-    draws = replicate(Batches(refitted, resampling.blocks + replicates))
-    options = {"simultaneous": simultaneous, "smooth": fit.is_smooth}
-    band, degrees = _summarise(estimate, draws, resampling, as_working(chance), **options)
+        draws = replicate(Batches(refitted, 1 + resampling.sets + replicates))
+        options = {"simultaneous": simultaneous, "smooth": fit.is_smooth}
+        return _edges(estimate, draws, resampling, as_working(chance), **options)
+
+    band, degrees = _widest(estimate, [edges(to_jax(r)) for r in fit.sample.resamplings()])
     if (found := known((band.failed, degrees))) is not None:
-        _warn_of_doubts(fit, int(found[0]), replicates, float(found[1]))
+        _warn_of_doubts(fit, replicates, *found)
     return to_jax(band)
 
 
@@ -119,8 +147,19 @@ def draws_needed(confidence: AnyArray) -> int:
     return 1 if chance is None else math.ceil(float(chance) / (1 - float(chance)) - 1e-4)
 
 
+class _Edges(NamedTuple):
+    """A band for the statistic's entries, all in one row."""
+
+    lower: Float[Array, " entries"]
+    upper: Float[Array, " entries"]
+    error: Float[Array, " entries"]
+    degrees: Float[Array, " entries"]
+    """NaN for an entry that never moves, and zero for one that the data cannot support."""
+    failed: Int[Array, " entries"]
+
+
 @compiled
-def _summarise(
+def _edges(
     estimate: PyTree,
     draws: PyTree,
     resampling: Resampling,
@@ -128,49 +167,72 @@ def _summarise(
     *,
     simultaneous: bool,
     smooth: bool,
-) -> tuple[Band, Array]:
-    """The band, and the median degrees of freedom of its entries."""
-    blocks = resampling.blocks
-    centre, unflatten = jax.flatten_util.ravel_pytree(estimate)
-    deviations = jax.vmap(lambda draw: jax.flatten_util.ravel_pytree(draw)[0])(draws) - centre[None]
-    deviations = jnp.where(jnp.isfinite(centre)[None], deviations, 0)
-    failed = ~jnp.isfinite(deviations[blocks:])
+) -> _Edges:
+    own, sets = jax.flatten_util.ravel_pytree(estimate)[0], resampling.sets
+    draws = jax.vmap(lambda draw: jax.flatten_util.ravel_pytree(draw)[0])(draws)
+    supported = jnp.isfinite(own) & jnp.isfinite(draws[: 1 + sets]).all(0)
+    centre = jnp.where(supported, draws[0], 0)
+    deviations = jnp.where(supported[None], draws[1:] - centre[None], 0)
+    failed = ~jnp.isfinite(deviations[sets:])
     deviations = jnp.where(jnp.isfinite(deviations), deviations, 0)
     unit = jax.lax.stop_gradient(jnp.abs(deviations).max(0))  # Fourth powers must not underflow.
-    influence, drawn = jnp.split(deviations * ratio(1, unit)[None], [blocks])
+    influence, drawn = jnp.split(deviations * ratio(1, unit)[None], [sets])
 
     spread = root(ratio(jnp.sum(drawn**2, 0), jnp.sum(~failed, 0)))
     sizes = jnp.where(failed, jnp.inf, jnp.abs(drawn) * ratio(1, spread)[None])
-    rank = jnp.ceil(confidence * (len(sizes) + 1) - 1e-3).astype(jnp.int32)
-    if simultaneous:
-        # An entry that mostly stays put, but for rounding, makes rare moves that are huge beside
-        # its spread. It must not set the critical value of the others.
-        moves = jnp.abs(deviations[blocks:]) > _rounding(estimate)[None]
-        moving = (moves | failed).mean(0) > 0.5
-        greatest = jnp.stack([jnp.where(moving[None] | failed, sizes, 0).max(1), sizes.max(1)], 1)
-        critical = jnp.where(moving, *jnp.sort(greatest, 0)[rank - 1])
+    moves = jnp.abs(deviations[sets:]) > _rounding(estimate)[None]
+    critical = _critical(sizes, (moves | failed).mean(0) > 0.5, confidence, simultaneous)
+    if resampling.strata is None:
+        error, degrees = _jackknife(influence, resampling.filled_sets())
+        if smooth:
+            spread = jnp.maximum(spread * jnp.sqrt(degrees / (degrees - 2)), error)
     else:
-        critical = jnp.sort(sizes, 0)[rank - 1]
+        degrees = jnp.full_like(spread, resampling.degrees())
+        # Few signs make too light a tail.
+        critical = jnp.maximum(critical, 2**0.5 * jax.lax.erf_inv(confidence))
+    error = spread * unit * jnp.sqrt(resampling.inflation) / resampling.bootstrap_scale
 
-    real = resampling.filled_blocks()[:, None]
-    count = real.sum()
-    squares = (
-        jnp.where(real, influence - jnp.sum(influence * real, 0, keepdims=True) / count, 0) ** 2
-    )
+    finite = jnp.nan_to_num(critical, posinf=0)
+    student = critical_value(normal_tail(jnp.clip(finite, 1e-2, _FURTHEST)), degrees)
+    margin = student * jnp.maximum(finite / _FURTHEST, 1) * error
+    margin = jnp.where(supported & (critical < jnp.inf), margin, jnp.inf)
+    ends = jnp.minimum(centre - margin, own), jnp.maximum(centre + margin, own)
+    degrees = jnp.where(supported, jnp.where(unit > 0, degrees, jnp.nan), 0)
+    valid = jnp.isfinite(own + confidence) & (resampling.degrees() > 0)
+    found = *ends, jnp.where(supported, error, jnp.inf), degrees
+    failures = jnp.full(own.shape, failed.any(1).sum())
+    return _Edges(*(jnp.where(valid, x, jnp.nan) for x in found), failures)
+
+
+def _critical(
+    sizes: Float[Array, "draws entries"], moving: Array, confidence: Array, simultaneous: bool
+) -> Float[Array, " entries"]:
+    """How many standard deviations the replicates stay within, with this chance."""
+    rank = jnp.ceil(confidence * (len(sizes) + 1) - 1e-3).astype(jnp.int32)
+    if not simultaneous:
+        return jnp.sort(sizes, 0)[rank - 1]
+    # An entry that mostly stays put, but for rounding, makes rare moves that are huge beside its
+    # spread. It must not set the critical value of the others.
+    counted = jnp.where(moving[None] | (sizes == jnp.inf), sizes, 0)
+    return jnp.where(moving, *jnp.sort(jnp.stack([counted.max(1), sizes.max(1)], 1), 0)[rank - 1])
+
+
+def _jackknife(influence: Float[Array, "sets entries"], filled: Array) -> tuple[Array, Array]:
+    """The jackknife's standard errors, and Satterthwaite's degrees of freedom for them."""
+    real, count = filled[:, None], filled.sum()
+    mean = jnp.sum(influence * real, 0, keepdims=True) / count
+    squares = jnp.where(real, influence - mean, 0) ** 2
     variance = squares.sum(0)
-    # Satterthwaite's degrees of freedom for that sum of squares.
     degrees = ratio(2 * variance**2, jnp.sum(squares**2, 0) - variance**2 / count, jnp.inf)
-    degrees = jnp.maximum(jnp.minimum(degrees, count - 1), 3)
-    if smooth:
-        spread = jnp.maximum(
-            spread * jnp.sqrt(degrees / (degrees - 2)), root(variance * (count - 1) / count)
-        )
-    error = jnp.where(jnp.isfinite(centre + confidence) & (count > 1), spread * unit, jnp.nan)
-    student = _student(jnp.nan_to_num(critical, posinf=0), degrees)
-    margin = jnp.where(critical < jnp.inf, student * error, jnp.inf + error)
-    lower, upper, error = map(unflatten, (centre - margin, centre + margin, error))
-    band = Band(estimate, lower, upper, error, failed.any(1).sum())
-    return band, jnp.nanmedian(jnp.where(unit > 0, degrees, jnp.nan))
+    return root(variance * (count - 1) / count), jnp.maximum(jnp.minimum(degrees, count - 1), 3)
+
+
+@compiled
+def _widest(estimate: PyTree, choices: list[_Edges]) -> tuple[Band, Array]:
+    """The band, and each entry's degrees of freedom."""
+    edges = functools.reduce(lambda a, b: choose(a.upper >= b.upper, a, b), choices)
+    unflatten = jax.flatten_util.ravel_pytree(estimate)[1]
+    return Band(estimate, *map(unflatten, edges[:3]), edges.failed.max()), edges.degrees
 
 
 def _rounding(estimate: PyTree) -> Array:
@@ -183,36 +245,19 @@ def _rounding(estimate: PyTree) -> Array:
     return jax.flatten_util.ravel_pytree(jax.tree.map(of_array, estimate))[0]
 
 
-def _student(z: Array, degrees: Array) -> Float[Array, "..."]:
-    """The quantile of Student's t with the same tail as the normal's z (Abramowitz and Stegun
-    26.7.5).
-    """
-    terms = (
-        (z**3 + z) / 4,
-        (5 * z**5 + 16 * z**3 + 3 * z) / 96,
-        (3 * z**7 + 19 * z**5 + 17 * z**3 - 15 * z) / 384,
-        (79 * z**9 + 776 * z**7 + 1482 * z**5 - 1920 * z**3 - 945 * z) / 92160,
-    )
-    return z + sum(term / degrees ** (power + 1) for power, term in enumerate(terms))
-
-
-def doubt_of_few_groups(fit: Fit) -> str | None:
-    """Why large-sample inference on this fit is unsafe, if it is."""
-    if (count := fit.sample.count_groups()) < _FEW_GROUPS:
-        return f"there are too few independent curves or groups ({count}, under {_FEW_GROUPS})"
-    if (leverage := known(fit.leverage())) is not None and leverage.max() > _HIGH_LEVERAGE:
-        return "too few groups decide part of the fit, as in a rare category or at an outlying x"
-    return None
-
-
-def _warn_of_doubts(fit: Fit, failed: int, replicates: int, degrees: float) -> None:
+def _warn_of_doubts(fit: Fit, replicates: int, failed: int, degrees: np.ndarray) -> None:
+    if unsupported := np.sum(degrees == 0):
+        warn(f"The band is infinite at {unsupported} of {len(degrees)} entries: {fit.shortage}.")
     if failed:
         warn(
             f"{failed} of {replicates} replicates gave NaN. They count as outside the band, which "
             "widens it."
         )
-    doubt = doubt_of_few_groups(fit)
-    if doubt is None and degrees < _FEW_DEGREES:
-        doubt = f"most entries rest on too few curves or groups ({degrees:.0f} degrees of freedom)"
+    if not len(degrees := degrees[degrees > 0]):
+        return
+    doubt, typical = doubt_of_few_groups(fit), np.median(degrees)
+    # Blocks are few by design, and the band is measured to cover with them.
+    if doubt is None and fit.sample.series is None and typical < FEW_DEGREES:
+        doubt = f"most entries rest on too few curves or groups ({typical:.0f} degrees of freedom)"
     if doubt:
         warn(f"The band's coverage may fall short: {doubt}.")

@@ -10,17 +10,17 @@ from jaxtyping import Array, Float, PRNGKeyArray
 
 from .._checks.arguments import as_count, as_key
 from .._checks.messages import warn
-from .._data.sample import Sample
+from .._data.resampling import Resampling
+from .._data.sample import check_clusters
 from .._distributions.laws import level_weights
 from .._math.arithmetic import contract, ratio, root, weighted_mean
 from .._regression.frechet_data import FrechetData
 from .._regression.global_frechet import GlobalFrechetFit, centred_basis
-from .._runtime.arrays import epsilon, known, to_jax
+from .._runtime.arrays import epsilon, known, to_jax, where
 from .._runtime.batches import Batches
 from .._runtime.compiling import compiled
-from .._runtime.sizes import pad
-from .bands import doubt_of_few_groups
 from .monte_carlo import replicate
+from .summaries import doubt_of_few_groups, p_text
 
 
 class FrechetTest(eqx.Module):
@@ -33,6 +33,11 @@ class FrechetTest(eqx.Module):
 
     statistic: Float[Array, ""]
     p_value: Float[Array, ""]
+
+    def __repr__(self) -> str:
+        if known(self) is None or self.p_value.ndim:
+            return eqx.tree_pformat(self)
+        return f"FrechetTest(statistic={self.statistic:.4g}, p_value={p_text(float(self.p_value))})"
 
 
 def frechet_test(
@@ -47,8 +52,9 @@ def frechet_test(
     The statistic is Σᵢ ∫ (Q̂ᵢ − Q̃ᵢ)², where Q̂ and Q̃ are the fitted quantiles, before projection,
     with and without the predictors: the Wasserstein F statistic of R's WRI. Its null distribution
     comes from flipping the sign of each group's residuals at random, which allows for unequal
-    variances and for any dependence within groups. On a categorical predictor it is a Wasserstein
-    analysis of variance.
+    variances and for any dependence within groups. With `order`, whole blocks of time are flipped.
+    With `strata`, clusters vary about their stratum's mean, on the design's degrees of freedom. On
+    a categorical predictor the test is a Wasserstein analysis of variance.
 
     Args:
         fit: From `global_frechet`.
@@ -62,9 +68,9 @@ def frechet_test(
 
     Examples:
         >>> data = fda.datasets.fort_collins()
-        >>> fit = fda.global_frechet(data.year, fda.exceedance(data.average))
-        >>> round(float(fda.frechet_test(fit, jax.random.key(0)).p_value), 4)
-        0.0005
+        >>> fit = fda.global_frechet(data.year, fda.exceedance(data.average), order=data.year)
+        >>> fda.frechet_test(fit, jax.random.key(0))
+        FrechetTest(statistic=0, p_value=0.0005)
     """
     if not isinstance(fit, GlobalFrechetFit):
         raise TypeError(f"`fit` must come from `global_frechet`, not be {type(fit).__name__}.")
@@ -74,24 +80,31 @@ def frechet_test(
             "`columns` is empty. Name at least one predictor, or leave it out to test all."
         )
     key, replicates = as_key(key), as_count(replicates, "replicates", 1)
-    statistic, factors, negligible = _scores(
-        fit.sample, fit.data, fit.space.levels, tested=tuple(tested)
-    )
-    (directions, residuals), resampling = to_jax((factors, fit.sample.resampling(fit.size)))
+    check_clusters(fit.sample, 1)
+    tests = [_test(fit, tuple(tested), r, key, replicates) for r in fit.sample.resamplings()]
+    if known(tests) is not None and (doubt := doubt_of_few_groups(fit)):
+        warn(f"The p-value is only approximate: {doubt}.")
+    p_values = tests[0].p_value, tests[-1].p_value
+    return to_jax(FrechetTest(tests[0].statistic, where(p_values[0] > p_values[1], *p_values)))
+
+
+def _test(
+    fit: GlobalFrechetFit, tested: tuple[int, ...], resampling: Resampling, key: Array, count: int
+) -> FrechetTest:
+    statistic, factors, negligible = _scores(resampling, fit.data, fit.space.levels, tested=tested)
+    (directions, residuals), resampling = to_jax((factors, resampling))
 
     def flipped(index: Array) -> Array:
-        signs = pad(resampling.signs(jax.random.fold_in(key, index)), len(residuals), 0)
+        signs = resampling.wild(jax.random.fold_in(key, index))
         return jnp.sum(contract("pn,nm->pm", directions * signs[None], residuals) ** 2)
 
-    null = replicate(Batches(flipped, replicates))
-    if known(statistic) is not None and (doubt := doubt_of_few_groups(fit)):
-        warn(f"The p-value is only approximate: {doubt}.")
-    return to_jax(FrechetTest(statistic, _p_value(statistic, null, negligible)))
+    null = replicate(Batches(flipped, count))
+    return FrechetTest(statistic, share_as_large(statistic, null, negligible))
 
 
 @compiled
 def _scores(
-    sample: Sample, data: FrechetData, levels: Array, *, tested: tuple[int, ...]
+    sample: Resampling, data: FrechetData, levels: Array, *, tested: tuple[int, ...]
 ) -> tuple[Array, tuple[Float[Array, "p n"], Float[Array, "n m"]], Array]:
     """The statistic, two factors of the matrix whose squares it sums, and its rounding error.
 
@@ -109,15 +122,16 @@ def _scores(
     # Fitting the null model shrinks a group's residuals by its leverage, averaged over the tested
     # directions.
     null = jnp.vstack([root(weights / weights.sum()), reduced]).T
-    overlap = jax.lax.map(lambda x: jnp.sum(sample.group_sums(x[:, None] * null) ** 2, 1), extra)
-    leverage = ratio(overlap.sum(0), sample.group_sums(jnp.sum(extra**2, 0)))
-    directions = extra / jnp.sqrt(1 - jnp.minimum(leverage, 0.9))[None, sample.groups]
+    overlap = jax.lax.map(lambda x: jnp.sum(sample.totals(x[:, None] * null) ** 2, 1), extra)
+    leverage = ratio(overlap.sum(0), sample.totals(jnp.sum(extra**2, 0)))
+    directions = extra / jnp.sqrt(1 - jnp.minimum(leverage, 0.9))[None, sample.clusters]
     negligible = (10 * epsilon()) ** 2 * jnp.sum((data.quantiles * scale) ** 2)
     statistic = jnp.where(basis.independent.all(), statistic, jnp.nan)
     return statistic, (directions, residuals), negligible
 
 
 @compiled
-def _p_value(statistic: Array, null: Array, negligible: Array) -> Array:
+def share_as_large(statistic: Array, null: Array, negligible: Array) -> Array:
+    """The p-value: the share of draws, counting the data as one, that reach the statistic."""
     exceeding = jnp.sum(null >= statistic * (1 - 1e-5) - negligible)
     return jnp.where(jnp.isnan(statistic), jnp.nan, (1 + exceeding) / (1 + len(null)))

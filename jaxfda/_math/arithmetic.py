@@ -61,5 +61,10 @@ def weighted_mean(values: Float[Array, "n ..."], weights: Float[Array, " n"]) ->
     return origin + contract("n,n...->...", weights, values - origin[None]) / weights.sum()
 
 
+def effective_size(weights: Float[Array, " n"]) -> Float[Array, ""]:
+    """How many equal weights would give a mean as precise (Kish 1965)."""
+    return ratio(weights.sum() ** 2, jnp.sum(weights**2))
+
+
 def choose(condition: Array, first: Tree, second: Tree) -> Tree:
     return jax.tree.map(lambda a, b: jnp.where(condition, a, b), first, second)

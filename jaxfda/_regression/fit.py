@@ -17,6 +17,8 @@ from .._runtime.batches import Batches
 from .._runtime.compiling import compiled
 from .._runtime.sizes import trim
 
+_LEFT_OUT = 1e-3  # Not zero, or leaving out a category's only group would make a fit singular.
+
 
 class Fit(eqx.Module):
     """A fitted estimator. Subclass it to give your own a `bootstrap_band` and a `cv_error`.
@@ -34,6 +36,17 @@ class Fit(eqx.Module):
     def refit(self, sample: Sample) -> Self:
         """The same estimator on a reweighted sample. Override it if fitting stores anything."""
         return dataclasses.replace(self, sample=sample)
+
+    def refit_for_band(self, factors: Float[Array, " n"]) -> Self:
+        """One of a band's replicates, with each weight multiplied by a factor.
+
+        The band is centred on the one whose factors are all 1. Override this to take out a
+        smoother's bias. The band is infinite wherever that replicate gives NaN.
+        """
+        return self.refit(self.multiplied(jnp.where(factors > 0, factors, _LEFT_OUT)))
+
+    def multiplied(self, factors: Float[Array, " n"]) -> Sample:
+        return self.sample.with_weights(self.sample.weights * factors)
 
     def loss(self, row: Int[Array, ""]) -> Float[Array, ""]:
         """How badly this fit predicts one of its own rows. Only `cv_error` needs it."""
@@ -57,6 +70,11 @@ class Fit(eqx.Module):
     def is_smooth(self) -> bool:
         """False if estimates jump as weights change, which the jackknife cannot measure."""
         return True
+
+    @property
+    def shortage(self) -> str:
+        """Why the data may support no band, and what to do about it."""
+        return "the estimate is NaN without one of the groups"
 
     @property
     def size(self) -> int:

@@ -1,5 +1,6 @@
 """A Fréchet fit's training data, checked and tabulated."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -9,7 +10,7 @@ from jaxtyping import Array, Float
 from .._checks.arguments import Bounds
 from .._checks.messages import has_nan, missing
 from .._data.covariates import Covariates, for_pairing
-from .._data.sample import Sample, read_sample
+from .._data.sample import Design, Sample, read_sample
 from .._distributions.exceedance import Exceedance, as_exceedance, choose_levels, tabulate
 from .._distributions.wasserstein import warn_of_missing
 from .._math.monotone import project
@@ -40,21 +41,22 @@ class QuantileSpace(NamedTuple):
 def read_frechet_data(
     x: Any,
     exceedances: Exceedance,
-    weights: Any,
-    groups: Any,
+    design: Design,
     formula: str | None,
     levels: int | None,
+    check: Callable[[Covariates, np.ndarray], None] = Covariates.check_variation,
 ) -> tuple[Sample, Covariates, FrechetData, Float[Array, " m"]]:
     """A fit's sample, how it reads covariates, its data, and the levels of their quantiles."""
-    batch = as_exceedance(exceedances, "exceedances")
+    batch = as_exceedance(exceedances, "exceedances", whole=False).clipped()
     warn_of_missing(batch, "fit")
     duration, (x, labels) = batch.observed.duration, for_pairing(x, batch.labels)
     usable = np.ones(len(batch), bool)
     usable[missing(duration)] = False
-    covariates, offsets = Covariates.learn(x, labels, usable, formula, (weights, groups))
-    sample = read_sample(labels, x, weights, groups, ~has_nan(duration))
+    reserved = design.weights, design.groups, design.strata
+    covariates, offsets = Covariates.learn(x, labels, usable, formula, reserved, design.order)
+    sample = read_sample(labels, x, design, ~has_nan(duration))
     if (rows := known((offsets, sample.weights))) is not None:
-        covariates.check_variation(rows[0][rows[1] > 0])
+        check(covariates, rows[0][rows[1] > 0])
     grid = choose_levels(levels, batch)
     quantiles = tabulate(batch, grid)
     sample = sample.padded(padded_length(quantiles, 0))

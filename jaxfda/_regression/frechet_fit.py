@@ -15,17 +15,27 @@ import numpy as np
 from jaxtyping import Array, Float, Int, PyTree
 
 from .._checks.arguments import as_positive, as_thresholds, check_size, one_or_each
-from .._checks.messages import listing, missing, warn
+from .._checks.messages import has_nan, listing, missing, warn
 from .._checks.types import Frame, Numbers
 from .._data.covariates import Covariates
 from .._data.labels import Labels
 from .._data.sample import Sample
 from .._distributions.exceedance import Exceedance, Observed
-from .._distributions.laws import Table
+from .._distributions.laws import Table, level_weights
+from .._distributions.partial import Partial, averaged
 from .._distributions.wasserstein import squared_distance
 from .._math.arithmetic import extent, nearest_zero, ratio, snapped, weighted_mean
 from .._math.monotone import project
-from .._runtime.arrays import AnyArray, as_working, known, surely, take, take_rows, to_jax, where
+from .._runtime.arrays import (
+    AnyArray,
+    as_working,
+    held_constant,
+    surely,
+    take,
+    take_rows,
+    to_jax,
+    where,
+)
 from .._runtime.chunks import map_chunks
 from .._runtime.compiling import compiled
 from .fit import Fit
@@ -125,9 +135,10 @@ class FrechetFit(Fit):
         quantiles, fitted, valid = self._over_points(_predict, (points,), self.averages, self.space)
         _warn_of_unreached(valid)
         observed = Observed(fitted if duration is None else _in_time(valid, duration), valid)
-        return Exceedance(
-            Table(quantiles, take(levels, None)), observed, Labels.of(None, len(points))
-        )
+        law = Table(quantiles, take(levels, None))
+        if isinstance(among := self.exceedances.law, Partial):
+            law = averaged(law, among, self.sample.weights, self.space.bounds)
+        return Exceedance(law, observed, Labels.of(None, len(points)))
 
     def expected_survival(self, x: Numbers | Frame, u: Numbers) -> Float[Array, "k *m"]:
         """The mean share of time at or above u among curves at each x.
@@ -189,25 +200,34 @@ class FrechetFit(Fit):
         rows = *take_rows(self.data[:2], np.zeros(1, int) + row), np.ones(1)
         return to_jax(self._over_points(_residuals, rows, self.averages, self.space)[0])
 
+    def with_blocks(self, parameters: Any) -> Self:
+        """With any series cut into blocks that suit the residuals."""
+        if self.sample.series is None:
+            return self
+        rows, fit = held_constant(((self.data.x, self.data.quantiles), self))
+        errors = fit._over_points(_errors, rows, fit.averages, fit.space)
+        return self.refit(self.sample.with_blocks(errors, parameters))
+
     def __repr__(self) -> str:
-        size, groups = f"{self.size:,} curves", known(self.sample.groups)
-        if groups is not None and (count := groups.max() + 1) < self.size:
-            size += f" in {count:,} groups"
+        size = f"{self.size:,} curves{self.sample.describe()}"
         return f"{type(self).__name__}({size}, {listing(self.covariates.names, 'covariate')})"
 
     def _expected(self, x: Any, u: Any, *, in_time: bool) -> AnyArray:
         points, thresholds = self.covariates.read(x), as_thresholds(u, "u")
         shape = len(points), *thresholds.shape
         check_size(shape, "The result", "Ask about fewer points or thresholds at once.")
-        # A traced threshold that is NaN must not spoil the others.
         ask = self.exceedances.time_above if in_time else self.exceedances.survival
-        above = self.sample.fitted_to(
-            ask(where(thresholds == thresholds, thresholds, 0).reshape(-1))
-        )
+        above = self.sample.fitted_to(ask(thresholds.reshape(-1)))
         total = self.data.duration if in_time else as_working(np.ones(len(above)))
+        # A threshold at which some curve's time is NaN must not spoil the others.
+        unknown = has_nan(above.T)
+        if not surely(~unknown):
+            above = where(unknown[None], total[:, None], above)
+        thresholds = as_working(where(unknown, np.nan, thresholds.reshape(-1)))
         averages = prepare_averages(self.smoother, self.sample, self.data.x, above, total)
-        expected = self._over_points(_expect, (points,), averages, thresholds.reshape(-1))
-        _warn_of_unreached(expected)
+        expected = self._over_points(_expect, (points,), averages, thresholds)
+        if surely(~unknown):
+            _warn_of_unreached(expected)
         return expected.reshape(shape)
 
     def _over_points(
@@ -255,6 +275,7 @@ def _expect(
     above, total = fitted[:, :-1], jnp.maximum(fitted[:, -1:], 0)
     if thresholds.size > 1:
         descending = jnp.argsort(-thresholds)
+        above = jnp.where(jnp.isnan(thresholds)[None], jnp.finfo(above.dtype).max, above)
         rising = project(above[:, descending], jnp.ones((1, thresholds.size)), None)
         above = rising[:, jnp.argsort(descending)]
     above = jnp.where(above < 0, 0, jnp.where(above > total, total, above))
@@ -272,6 +293,14 @@ def _residuals(
         weights[:, None] > 0, space.project(averages.at(smoother, x, True)[:, :-1]), quantiles
     )
     return weights * squared_distance(fitted, quantiles, space.levels)
+
+
+def _errors(
+    rows: tuple[Array, Array], smoother: LinearSmoother, averages: Averages, space: QuantileSpace
+) -> Array:
+    """Residual quantiles, scaled so that their length is a Wasserstein distance."""
+    errors = rows[1] - averages.at(smoother, rows[0], True)[:, :-1]
+    return errors * jnp.sqrt(level_weights(space.levels))[None]
 
 
 @compiled

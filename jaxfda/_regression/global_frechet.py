@@ -6,9 +6,9 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from .._checks.arguments import as_bounds
-from .._checks.types import Frame, Ids, Numbers
+from .._checks.types import Frame, Ids, Numbers, Times
 from .._data.covariates import collinearity_tolerance
-from .._data.sample import Sample
+from .._data.sample import Design, Sample
 from .._distributions.exceedance import Exceedance
 from .._math.arithmetic import contract, weighted_mean
 from .._math.least_squares import Basis, orthonormalise
@@ -81,6 +81,8 @@ def global_frechet(
     upper: Numbers | None = None,
     weights: Numbers | str | None = None,
     groups: Ids | str | None = None,
+    order: Times | str | None = None,
+    strata: Ids | str | None = None,
     formula: str | None = None,
     levels: int | None = None,
 ) -> GlobalFrechetFit:
@@ -100,12 +102,17 @@ def global_frechet(
         groups: A label for each curve, or the name of a column, where curves are not independent:
             the person behind seven days, say. Tuning, bands, tests and conformal radii respect it.
             Ids in several parts, such as (person, day), are grouped by the first unasked.
+        order: Each curve's place in time, or the name of a column, where neighbours may be
+            correlated, as successive years are. Tuning, bands, tests and effects then work on
+            blocks of time, whose length is chosen from the residuals.
+        strata: A label for each curve's stratum, or the name of a column. With `groups` for the
+            clusters within strata, and `weights`, it makes a survey design.
         formula: The right-hand side of a formulaic formula, such as `"age * sex"`.
         levels: How many quantile levels to store. They are then equally spaced. By default
             there are 200 such, with 54 more in the tails; or the levels of `from_quantiles` input.
 
     Returns:
-        The fit, for `predict`, `expected_time_above`, `bootstrap_band` and `frechet_test`.
+        The fit, for `predict`, `expected_time_above`, `effects`, bands and tests.
 
     Examples:
         >>> data = fda.datasets.fort_collins()
@@ -114,8 +121,9 @@ def global_frechet(
         [ 7. 50.]
     """
     sample, covariates, data, grid = read_frechet_data(
-        x, exceedances, weights, groups, formula, levels
+        x, exceedances, Design(weights, groups, order, strata), formula, levels
     )
     space = QuantileSpace(grid, as_bounds(lower, upper))
     plane = prepare_averages(_Linear(), sample, *data)
-    return GlobalFrechetFit(sample, covariates, data, space, exceedances, _Linear(), plane)
+    fit = GlobalFrechetFit(sample, covariates, data, space, exceedances, _Linear(), plane)
+    return fit.with_blocks(1 + data.x.shape[1])

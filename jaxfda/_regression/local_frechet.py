@@ -1,15 +1,16 @@
 """Local Fréchet regression: the analogue of local linear regression."""
 
-from typing import Any, cast
+import dataclasses
+from typing import Any, Self, cast
 
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from .._checks.arguments import as_bandwidths, as_bounds
-from .._checks.types import Frame, Ids, Numbers
+from .._checks.types import Frame, Ids, Numbers, Times
 from .._data.labels import Labels
 from .._data.pairing import with_rows_of
-from .._data.sample import Sample
+from .._data.sample import Design, Sample
 from .._distributions.exceedance import Exceedance
 from .._distributions.wasserstein import squared_distance
 from .._math.arithmetic import weighted_mean
@@ -40,6 +41,18 @@ class LocalFrechetFit(FrechetFit):
         """A number for one predictor, and otherwise one for each."""
         return to_jax(cast(LocalLinear, self.smoother).bandwidth)
 
+    @property
+    def shortage(self) -> str:
+        return "too few curves or groups are within the bandwidth. Use a larger one"
+
+    def refit_for_band(self, factors: Float[Array, " n"]) -> Self:
+        """A local quadratic in the same window, which has all but none of the line's bias.
+
+        Its replicates count the noise of that correction too (Calonico, Cattaneo and Farrell 2018).
+        """
+        smoother = dataclasses.replace(self.smoother, curved=True)
+        return dataclasses.replace(self, smoother=smoother).refit(self.multiplied(factors))
+
     def held_out_losses(self, rows: Int[Array, " k"]) -> Float[Array, " k"]:
         smoother = cast(LocalLinear, self.smoother)
         cost = self.smoother.cost(*self.data.quantiles.shape)
@@ -59,6 +72,8 @@ def local_frechet(
     upper: Numbers | None = None,
     weights: Numbers | str | None = None,
     groups: Ids | str | None = None,
+    order: Times | str | None = None,
+    strata: Ids | str | None = None,
     levels: int | None = None,
 ) -> LocalFrechetFit:
     """Regress exceedances on one or a few covariates, assuming only that the effect is smooth.
@@ -78,6 +93,8 @@ def local_frechet(
         upper: As in `global_frechet`.
         weights: As in `global_frechet`.
         groups: As in `global_frechet`.
+        order: As in `global_frechet`.
+        strata: As in `global_frechet`.
         levels: As in `global_frechet`.
 
     Returns:
@@ -91,27 +108,48 @@ def local_frechet(
     """
     chosen = as_kernel(kernel)
     sample, covariates, data, grid = read_frechet_data(
-        x, exceedances, weights, groups, None, levels
+        x, exceedances, Design(weights, groups, order, strata), None, levels
     )
-    space, count, tuning = QuantileSpace(grid, as_bounds(lower, upper)), data.x.shape[1], None
+    space, count = QuantileSpace(grid, as_bounds(lower, upper)), data.x.shape[1]
     if count > _MOST_PREDICTORS:
         raise ValueError(
             f"A local fit takes at most {_MOST_PREDICTORS} columns of `x`, not {count}. Use "
             "`global_frechet`."
         )
-    if bandwidth is None:
-        if sample.count_groups() < count + 2:
-            raise ValueError(
-                "There are too few curves, or groups, to hold some out. Give a `bandwidth`; or, if "
-                "ids in several parts imply groups that you do not mean, give `groups`."
-            )
-        tuning = trimmed(_tune(*held_constant((sample, data, space)), kernel=chosen))
-        bandwidth = tuning.value
-    if covariates.coding:
-        bandwidth = with_rows_of(bandwidth, Labels.of(covariates.names, count), "bandwidth")
-    smoother = LocalLinear(as_bandwidths(bandwidth, count, "covariate", scalar=count == 1), chosen)
-    averages = prepare_averages(smoother, sample, *data)
-    return LocalFrechetFit(sample, covariates, data, space, exceedances, smoother, averages, tuning)
+    if bandwidth is None and sample.count_groups() < count + 2:
+        raise ValueError(
+            "There are too few curves, or groups, to hold some out. Give a `bandwidth`; or, if "
+            "ids in several parts imply groups that you do not mean, give `groups`."
+        )
+
+    def fitted(sample: Sample) -> LocalFrechetFit:
+        widths, tuning = bandwidth, None
+        if widths is None:
+            tuning = trimmed(_tune(*held_constant((sample, data, space)), kernel=chosen))
+            widths = tuning.value
+        if covariates.coding:
+            widths = with_rows_of(widths, Labels.of(covariates.names, count), "bandwidth")
+        smoother = LocalLinear(as_bandwidths(widths, count, "covariate", scalar=count == 1), chosen)
+        parts = exceedances, smoother, prepare_averages(smoother, sample, *data), tuning
+        return LocalFrechetFit(sample, covariates, data, space, *parts)
+
+    fit = fitted(sample)
+    if sample.series is None:
+        return fit
+    # A first fit's residuals say how far around a held-out curve the second must leave out.
+    return fitted(fit.with_blocks(_parameters(data.x, sample.weights, fit.smoother)).sample)
+
+
+def _unit(x: Array, weights: Array, kernel: Kernel) -> Float[Array, " p"]:
+    """The bandwidth at which Epanechnikov's kernel, or its equal, spans a standard deviation."""
+    return robust_deviation(x, weights) * 5**-0.5 / kernel.deviation
+
+
+@compiled
+def _parameters(x: Array, weights: Array, smoother: Any) -> Float[Array, ""]:
+    """About how many parameters a parametric fit would need to be as flexible."""
+    unit = _unit(x, weights, smoother.kernel)
+    return 1 + jnp.sum(1 + 5**0.5 * unit / jnp.broadcast_to(smoother.bandwidth, unit.shape))
 
 
 @compiled_if_traced
@@ -130,7 +168,7 @@ def _tune(sample: Sample, data: FrechetData, space: QuantileSpace, *, kernel: Ke
 @compiled
 def _search_range(x: Array, weights: Array, *, kernel: Kernel) -> SearchRange:
     """From windows that hold a handful of curves, to ones so wide that the fit is global."""
-    unit = robust_deviation(x, weights) * 5**-0.5 / kernel.deviation
+    unit = _unit(x, weights, kernel)
     unit = unit[0] if len(unit) == 1 else unit
     return SearchRange.of(unit * 6 / jnp.sum(weights > 0), 16 * unit)
 

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 from .._data.sample import Sample
-from .._math.arithmetic import contract, weighted_mean
+from .._math.arithmetic import contract, effective_size, weighted_mean
 from .._math.kernels import Kernel
 from .._math.least_squares import LocalLine
 from .._math.selection import kth_smallest
@@ -45,6 +45,10 @@ class TailModel(eqx.Module):
     """Whether the loss is `pinball_loss`, and not `expectile_loss`."""
     is_mean: bool = eqx.field(static=True)
     """Whether the fit is known to be the expectile at 0.5, which is least squares."""
+    curved: bool = eqx.field(static=True, default=False)
+    """Whether the square of each α is a regressor too."""
+    fewest_beyond: Float[Array, ""] | None = None
+    """A prediction is NaN unless so many neighbours are expected on each side of it."""
 
 
 @compiled_if_traced
@@ -73,8 +77,11 @@ def _predict(row: tuple, model: TailModel, sample: Sample, *, slots: int) -> tup
         squared_radius = kth_smallest(near.squared, neighbours)
         sound &= count_true(sample.weights > 0) >= neighbours
     weights = kernel_weights(near, squared_radius, model.kernel, neighbours is not None)
+    near = near.with_squares() if model.curved else near
     predictions, converged = _solve(near, weights, levels, model.quantile, model.optimizer.value)
     valid = sound & (weights.sum() > 0) & (levels.above > 0)
+    if model.fewest_beyond is not None:
+        valid &= effective_size(weights) * jnp.minimum(*levels) >= model.fewest_beyond
     predictions = jnp.where(valid, predictions + trend, jnp.nan)
     found = jnp.where(predictions < model.floor, model.floor, predictions), converged & valid
     return tuple(x.reshape(model.levels.above.shape) for x in found), near.overflowed & sound

@@ -18,7 +18,7 @@ from .._runtime.chunks import map_rows
 from .._runtime.compiling import compiled
 from .censoring import warn_if_out_of_reach
 from .extremes import ExtendedLaw
-from .fit import cross_validate
+from .fit import Fit, cross_validate
 from .layout import Layout, learn_geometry
 from .local_tail import TailModel, Window, held_out_losses, predict_tail
 from .losses import Level
@@ -68,13 +68,22 @@ class LocalLinearFit(ExpectileFit):
         training = self.model.training._replace(points=points, y=y)
         return dataclasses.replace(fit, model=dataclasses.replace(self.model, training=training))
 
+    def refit_for_band(self, factors: Float[Array, " n"]) -> Self:
+        """A local quadratic, as for a Fréchet fit, where enough neighbours lie beyond the level."""
+        import os
+
+        fewest = self.fewest_beyond(factors, float(os.environ.get("FB", 0)))
+        model = dataclasses.replace(self.model, curved=True, fewest_beyond=fewest)
+        return Fit.refit_for_band(dataclasses.replace(self, model=model), factors)
+
     def forecast(self, inputs: Inputs, shift: Array) -> Forecast:
         return Forecast(*self._solve(inputs, shift, self.model), as_working(np.ones(1)))
 
     def quantiles(self, inputs: Inputs, shift: Array, levels: Level) -> Float[Array, "n m"]:
         """Local quantile fits, which extreme-value tails carry on past the neighbours' reach."""
         fitted = Level.of(_FITTED_LEVELS)
-        model = dataclasses.replace(self.model, levels=fitted, quantile=True, is_mean=False)
+        changes = {"levels": fitted, "quantile": True, "is_mean": False, "fewest_beyond": None}
+        model = dataclasses.replace(self.model, **changes)
         table, neighbours = self._solve(inputs, shift, model)[0], model.window.neighbours
         count = np.int32(100) if neighbours is None else neighbours
         return map_rows(_extended, table, count, levels, model.floor, cost=4096)

@@ -39,6 +39,8 @@ class _Blocks(NamedTuple):
 class LocalLinear(LinearSmoother):
     bandwidth: Float[Array, "*p"]
     kernel: Kernel = eqx.field(static=True)
+    curved: bool = eqx.field(static=True, default=False)
+    """Whether each covariate's square is a regressor too."""
 
     def summarise(self, x: Array, sample: Sample, responses: Array) -> _Blocks:
         count, size = len(x), self._block_size(len(x))
@@ -80,19 +82,21 @@ class LocalLinear(LinearSmoother):
                 weights = block.sample.weights[None]
                 usable = weights > 0 if held_out is None else block.sample.may_predict(held_out)
                 kernel = self.kernel.product(offsets, usable) * weights
+                offsets += [offset**2 for offset in offsets] * self.curved
                 return term(kernel, offsets, *[block.responses] * with_responses)
 
             return _sum_over(of_block, blocks, skipped)
 
-        line = LocalLine.fit(summed, [0] * count)
+        regressors = count * (1 + self.curved)
+        line = LocalLine.fit(summed, [0] * regressors)
 
         def average(kernel: Array, offsets: list[Array], responses: Array) -> tuple[Array, Array]:
-            farthest = functools.reduce(jnp.maximum, map(jnp.abs, offsets))
+            farthest = functools.reduce(jnp.maximum, map(jnp.abs, offsets[:count]))
             inside = count_true((kernel > 0) & (farthest < self.kernel.core))
             return contract("kb,bm->km", line.weights(kernel, offsets), responses), inside
 
         fitted, inside = summed(average, with_responses=True)
-        return fitted, line.unbiased & (inside > count), line.identified
+        return fitted, line.unbiased & (inside > regressors), line.identified
 
     def _block_size(self, count: int) -> int:
         """A kernel with no edge reaches every curve, and a GPU is quicker not to look."""

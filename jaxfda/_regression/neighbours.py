@@ -103,6 +103,15 @@ class Neighbourhood(NamedTuple):
     overflowed: Bool[Array, ""]
     """Whether so many curves are tied that they did not all fit."""
 
+    def with_squares(self) -> "Neighbourhood":
+        """With the square of each offset as one more, for a local quadratic."""
+        offsets = jnp.where(self.weights[None] > 0, self.offsets, 0)
+        unit = ratio(1, jax.lax.stop_gradient(jnp.abs(offsets).max(1)))
+        return self._replace(
+            offsets=jnp.vstack([offsets, (offsets * unit[:, None]) ** 2]),
+            resolution=jnp.concatenate([self.resolution, 2 * self.resolution * unit]),
+        )
+
 
 def neighbourhood(
     training: Training, query: Points, weights: Float[Array, " n"], count: Any, slots: int

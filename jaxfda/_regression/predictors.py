@@ -15,7 +15,7 @@ from .._data.covariates import Covariates, for_pairing, paired
 from .._data.curves import Curves
 from .._data.labels import Labels
 from .._data.pairing import matching_order
-from .._distributions.exceedance import Exceedance, tabulate
+from .._distributions.exceedance import Exceedance, as_exceedance, tabulate
 from .._runtime.arrays import as_working, known, take
 from .._runtime.precise import Precise
 
@@ -73,7 +73,7 @@ class _Source(eqx.Module):
             kind = "an `Exceedance`" if self.is_distribution else "`Curves` or an array"
             raise TypeError(f"`curves` must be {kind}, as in the fit, not {type(item).__name__}.")
         if isinstance(item, Exceedance):
-            return item.labels, tabulate(item, as_working(_LEVELS))
+            return item.labels, tabulate(as_exceedance(item, "curves"), as_working(_LEVELS))
         if not isinstance(item, Curves):
             item = self._as_curves(item)
             return item.labels, align(item, common_grid(item))

@@ -11,7 +11,7 @@ from .._checks.arguments import as_numbers, check_resolved, one_each, require, w
 from .._checks.messages import flagged, has_nan, warn
 from .._data.labels import Labels
 from .._data.pairing import companion, in_curve_order, or_labels_of
-from .._data.sample import Sample, read_sample
+from .._data.sample import Design, Sample, read_sample
 from .._math.arithmetic import extent
 from .._math.kernels import Kernel, as_kernel
 from .._math.selection import median
@@ -101,7 +101,7 @@ def read_tail_data(
     )
     inputs = inputs._replace(covariates=offsets)
     complete = ~(incomplete if offsets is None else incomplete | has_nan(offsets))
-    sample = read_sample(labels, table, weights, groups, complete)
+    sample = read_sample(labels, table, Design(weights, groups), complete)
     censored = _as_censored(companion(censored, table, labels, "censored"), sample, usable)
     sample = sample.padded(padded_length(max(inputs.curves, key=lambda x: x.size), 0))
     observed = jax.tree.map(sample.fitted_to, Observations(inputs, as_working(responses), None))

@@ -171,6 +171,17 @@ class ExpectileFit(Fit):
     def is_smooth(self) -> bool:
         return not self.model.quantile
 
+    @property
+    def shortage(self) -> str:
+        return (
+            "too few curves lie beyond so extreme a level to bound it. Use a level nearer 0.5, "
+            "more curves, or more `neighbours`"
+        )
+
+    def fewest_beyond(self, factors: Float[Array, " n"], count: float) -> Float[Array, ""]:
+        """Whether the data support a band is judged on the sample itself, not on replicates."""
+        return jnp.where((factors == 1).all(), count, 0)
+
     def refit(self, sample: Sample) -> Self:
         """The same tuning on a reweighted sample, with any trends over space fitted again."""
         trends = self.trends
