@@ -167,7 +167,7 @@ class Sample:
 
     def describe(self) -> str:
         """Its dependence in words, to follow a number of curves."""
-        if (sample := known(self)) is None:
+        if (sample := known(self)) is None or sample.weights.ndim > 1:
             return ""
         used, groups = sample.weights > 0, self.count_groups()
         if sample.strata is not None:

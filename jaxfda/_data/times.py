@@ -25,12 +25,17 @@ def as_unit(unit: str | None) -> str | None:
     raise ValueError(f"`time_unit` must be one of {', '.join(_SECONDS)}, not {unit!r}.")
 
 
-def as_times(
-    value: Any, name: str, unit: str | None, *, digits: bool = True
-) -> tuple[AnyArray, str | None]:
-    """Times as numbers, and their unit if it is known. Datetimes count from 1970, in UTC.
+class Clock(NamedTuple):
+    times: AnyArray
+    unit: str | None
+    """If it is known."""
+    dated: bool
+    """Whether the times were dates, and so count from 1970 in UTC."""
 
-    With `digits`, whole numbers that all spell dates, such as 19010101, are dates.
+
+def as_times(value: Any, name: str, unit: str | None, *, digits: bool = True) -> Clock:
+    """Times as numbers. With `digits`, whole numbers that all spell dates, such as 19010101, are
+    dates.
     """
     array = as_utc_array(value, name)
     if array.dtype.kind in "OUT":
@@ -38,10 +43,15 @@ def as_times(
     if digits and array.dtype.kind in "iuf" and (given := known(array)) is not None:
         array = _dates_if_spelt(given, name)
     if array.dtype.kind in "mM":
-        return _in_units(array, unit or "days"), unit or "days"
+        return Clock(_in_units(array, unit or "days"), unit or "days", array.dtype.kind == "M")
     if array.dtype.kind in "iu" and known(array) is None:
-        return array, unit  # A float32 would round them.
-    return as_numbers(array, name), unit
+        return Clock(array, unit, False)  # A float32 would round them.
+    return Clock(as_numbers(array, name), unit, False)
+
+
+def as_dates(times: np.ndarray, unit: str) -> np.ndarray:
+    """Undo `as_times`, to the millisecond."""
+    return (1000 * _SECONDS[unit] * times).round().astype("datetime64[ms]")
 
 
 def as_duration(value: Any, name: str, unit: str | None) -> AnyArray:

@@ -18,7 +18,7 @@ from .._checks.types import Frame, Numbers
 from .._data.resampling import Resampling
 from .._data.sample import check_clusters
 from .._data.tables import frame_of
-from .._math.arithmetic import choose, ratio, root
+from .._math.arithmetic import choose, contract, ratio, root
 from .._math.student import critical_value, normal_tail
 from .._regression.fit import Fit
 from .._runtime.arrays import AnyArray, as_working, epsilon, known, to_jax
@@ -29,6 +29,8 @@ from .summaries import FEW_DEGREES, doubt_of_few_groups, table_text
 
 AnyFit = TypeVar("AnyFit", bound=Fit)
 
+_ROUGH = 96  # Replicates with squared factors, which stray about twice as far.
+_MIXED = 256  # Replicates from which the entries' correlation is taken.
 _FURTHEST = 5.0  # Past so many standard errors, the widening for few degrees grows no more.
 
 
@@ -128,12 +130,13 @@ def bootstrap_band(
             # The sample itself comes first and then the jackknife, so one compilation serves all.
             draw = index.astype(jnp.int32) - 1 - resampling.sets
             drawn = resampling.bootstrap(jax.random.fold_in(key, draw))
+            drawn = jnp.where(draw < replicates, drawn, drawn ** (2 / resampling.bootstrap_scale))
             factors = jnp.where(draw < 0, resampling.jackknife(draw + resampling.sets), drawn)
             return statistic(fit.refit_for_band(factors))
 
-        draws = replicate(Batches(refitted, 1 + resampling.sets + replicates))
+        draws = replicate(Batches(refitted, 1 + resampling.sets + replicates + _ROUGH))
         options = {"simultaneous": simultaneous, "smooth": fit.is_smooth}
-        return _edges(estimate, draws, resampling, as_working(chance), **options)
+        return _edges(estimate, draws, resampling, as_working(chance), key, **options)
 
     band, degrees = _widest(estimate, [edges(to_jax(r)) for r in fit.sample.resamplings()])
     if (found := known((band.failed, degrees))) is not None:
@@ -164,12 +167,14 @@ def _edges(
     draws: PyTree,
     resampling: Resampling,
     confidence: Array,
+    key: Array,
     *,
     simultaneous: bool,
     smooth: bool,
 ) -> _Edges:
     own, sets = jax.flatten_util.ravel_pytree(estimate)[0], resampling.sets
     draws = jax.vmap(lambda draw: jax.flatten_util.ravel_pytree(draw)[0])(draws)
+    draws, rough = jnp.split(draws, [len(draws) - _ROUGH])
     supported = jnp.isfinite(own) & jnp.isfinite(draws[: 1 + sets]).all(0)
     centre = jnp.where(supported, draws[0], 0)
     deviations = jnp.where(supported[None], draws[1:] - centre[None], 0)
@@ -181,22 +186,28 @@ def _edges(
     spread = root(ratio(jnp.sum(drawn**2, 0), jnp.sum(~failed, 0)))
     sizes = jnp.where(failed, jnp.inf, jnp.abs(drawn) * ratio(1, spread)[None])
     moves = jnp.abs(deviations[sets:]) > _rounding(estimate)[None]
-    critical = _critical(sizes, (moves | failed).mean(0) > 0.5, confidence, simultaneous)
+    moving = (moves | failed).mean(0)
+    critical = _critical(sizes, moving > 0.5, confidence, simultaneous)
+    # With few clusters the replicates' tails are too light, so normal ones set a floor.
+    normal = _normal_like(jnp.where(moving[None] > 0.5, drawn[:_MIXED], 0), key, len(drawn))
+    critical = jnp.maximum(critical, _critical(normal, moving > 0.5, confidence, simultaneous))
     if resampling.strata is None:
         error, degrees = _jackknife(influence, resampling.filled_sets())
         if smooth:
-            spread = jnp.maximum(spread * jnp.sqrt(degrees / (degrees - 2)), error)
+            spread = jnp.maximum(spread * jnp.sqrt(1 + 2 / jnp.maximum(degrees - 2, 1)), error)
     else:
         degrees = jnp.full_like(spread, resampling.degrees())
-        # Few signs make too light a tail.
-        critical = jnp.maximum(critical, 2**0.5 * jax.lax.erf_inv(confidence))
     error = spread * unit * jnp.sqrt(resampling.inflation) / resampling.bootstrap_scale
 
     finite = jnp.nan_to_num(critical, posinf=0)
     student = critical_value(normal_tail(jnp.clip(finite, 1e-2, _FURTHEST)), degrees)
     margin = student * jnp.maximum(finite / _FURTHEST, 1) * error
     margin = jnp.where(supported & (critical < jnp.inf), margin, jnp.inf)
-    ends = jnp.minimum(centre - margin, own), jnp.maximum(centre + margin, own)
+    # An entry that rests at a bound, as no time above a threshold does, hides its spread. The rough
+    # replicates show how far it could move off.
+    rough = jnp.where(jnp.isfinite(rough) & (moving < 0.9)[None], rough, own[None])
+    ends = jnp.minimum(centre - margin, rough.min(0)), jnp.maximum(centre + margin, rough.max(0))
+    ends = jnp.minimum(ends[0], own), jnp.maximum(ends[1], own)
     degrees = jnp.where(supported, jnp.where(unit > 0, degrees, jnp.nan), 0)
     valid = jnp.isfinite(own + confidence) & (resampling.degrees() > 0)
     found = *ends, jnp.where(supported, error, jnp.inf), degrees
@@ -217,6 +228,12 @@ def _critical(
     return jnp.where(moving, *jnp.sort(jnp.stack([counted.max(1), sizes.max(1)], 1), 0)[rank - 1])
 
 
+def _normal_like(drawn: Float[Array, "some entries"], key: Array, count: int) -> Array:
+    """The sizes of `count` standard normal draws, correlated as these replicates are."""
+    columns = drawn * ratio(1, root(jnp.sum(drawn**2, 0)))[None]
+    return jnp.abs(contract("ds,se->de", jax.random.normal(key, (count, len(drawn))), columns))
+
+
 def _jackknife(influence: Float[Array, "sets entries"], filled: Array) -> tuple[Array, Array]:
     """The jackknife's standard errors, and Satterthwaite's degrees of freedom for them."""
     real, count = filled[:, None], filled.sum()
@@ -224,7 +241,10 @@ def _jackknife(influence: Float[Array, "sets entries"], filled: Array) -> tuple[
     squares = jnp.where(real, influence - mean, 0) ** 2
     variance = squares.sum(0)
     degrees = ratio(2 * variance**2, jnp.sum(squares**2, 0) - variance**2 / count, jnp.inf)
-    return root(variance * (count - 1) / count), jnp.maximum(jnp.minimum(degrees, count - 1), 3)
+    # That is too hopeful when the few clusters that matter happen to lie close to the fit. So it is
+    # kept under about the number that matter, less the two that a line through them uses up.
+    degrees = jnp.minimum(degrees, ratio(root(squares).sum(0) ** 2, variance, jnp.inf) - 2)
+    return root(variance * (count - 1) / count), jnp.maximum(jnp.minimum(degrees, count - 1), 2)
 
 
 @compiled

@@ -45,6 +45,22 @@ class Tuned(eqx.Module):
     path: PyTree
     steps: Int[Array, "..."]
 
+    def __repr__(self) -> str:
+        if (found := known(self)) is None:
+            return eqx.tree_pformat(self)
+        value = jax.tree.map(_shown, found.value)
+        rest = (
+            f"{x}={_shown(getattr(found, x))}" for x in ("loss", "converged", "at_edge", "steps")
+        )
+        return f"Tuned(value={value}, {', '.join(rest)})"
+
+
+def _shown(array: np.ndarray) -> Any:
+    """Python's own numbers, to four figures; or a summary, if there are many."""
+    if array.size > 20:
+        return f"{array.size:,} from {_shown(array.min())} to {_shown(array.max())}"
+    return (np.char.mod("%.4g", array).astype(float) if array.dtype.kind == "f" else array).tolist()
+
 
 def tune(
     loss: Callable[[PyTree], Numbers],

@@ -130,9 +130,10 @@ def _learn(folds: Array, *shared: Any, quantile: bool) -> Learnt:
 
 
 @compiled_if_traced
-def fit_members(tuning: Tuning, data: Observations, weights: Array) -> Fitted:
+def fit_members(tuning: Tuning, data: Observations, weights: Array, trust: Any = 1.0) -> Fitted:
+    """The trends' ridge penalties are divided by `trust`."""
     rows, members = _rows(tuning, data, weights), (np.arange(FOLDS), tuning.members)
-    shared = rows, tuning.landmarks, tuning.response.edge
+    shared = rows, tuning.landmarks, tuning.response.edge, as_working(trust)
     return _pool(rows, *map_chunks(_fit, members, *shared, cost=_ALONE))
 
 
@@ -146,7 +147,9 @@ def _scale(learnt: Learnt, points: Points, trend: Array, edge: Array) -> Float[A
     return jnp.hypot(scale_of(scale_design(points, trend, edge), learnt.scale), 0.35 * typical)
 
 
-def _fit(members: tuple, rows: Rows, landmarks: Array, edge: Array) -> tuple[Trend, Array, Array]:
+def _fit(
+    members: tuple, rows: Rows, landmarks: Array, edge: Array, trust: Array
+) -> tuple[Trend, Array, Array]:
     """Each member's trend, and its value and scale at every row."""
 
     def fit(member: tuple[Array, Learnt]) -> tuple[Trend, Array, Array]:
@@ -154,7 +157,7 @@ def _fit(members: tuple, rows: Rows, landmarks: Array, edge: Array) -> tuple[Tre
         pilot = learnt.pilot(_pilots(landmarks), rows.points)
         scale = _scale(learnt, rows.points, pilot, edge)
         y, own = rows.completed(pilot, scale, fold), rows.groups % FOLDS == fold
-        precisions = robust_precisions(y - pilot, scale, jnp.where(own, 0, rows.weights))
+        precisions = trust * robust_precisions(y - pilot, scale, jnp.where(own, 0, rows.weights))
         trend, fitted = Trend.fit(learnt.pilot.relevance, landmarks, rows.points, y, precisions)
         return trend, fitted, _scale(learnt, rows.points, fitted, edge)
 

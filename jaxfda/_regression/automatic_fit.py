@@ -11,6 +11,7 @@ from jaxtyping import Array, Float, Int
 from .._checks.types import Frame
 from .._data.sample import Sample
 from .._data.tables import frame_of
+from .._math.arithmetic import effective_size
 from .._runtime.arrays import as_working, held_constant, known, take_rows, to_jax
 from .._runtime.compiling import compiled
 from .._runtime.sizes import pad, trim
@@ -34,6 +35,7 @@ from .tail_fit import ExpectileFit, Forecast, Selection
 
 _SMALL_BATCH = 32
 _MOST_EXPLAINED = 256
+_UNDERSMOOTHING = 9.0
 
 
 class AutomaticFit(ExpectileFit):
@@ -55,9 +57,22 @@ class AutomaticFit(ExpectileFit):
 
     def refit(self, sample: Sample) -> Self:
         """The metrics, scales and bandwidth are kept. The trends and errors are fitted again."""
+        return self._refit(sample, 1.0, self.model.levels)
+
+    def refit_for_band(self, factors: Float[Array, " n"]) -> Self:
+        """With far less shrinkage of the trend, at the levels that enough curves lie beyond."""
+        levels, size = self.model.levels, effective_size(self.sample.weights)
+        supported = size >= self.size_needed(factors)
+        levels = Level(*(jnp.where(supported, side, jnp.nan) for side in levels))
+        return self._refit(self.multiplied(factors), _UNDERSMOOTHING, levels)
+
+    def _refit(self, sample: Sample, trust: float, levels: Level) -> Self:
         fit = super().refit(sample)
-        fitted = fit_members(self.model.tuning, fit.observed.less(fit.trends), sample.weights)
-        return dataclasses.replace(fit, model=dataclasses.replace(self.model, fitted=fitted))
+        fitted = fit_members(
+            self.model.tuning, fit.observed.less(fit.trends), sample.weights, trust
+        )
+        model = dataclasses.replace(self.model, fitted=fitted, levels=levels)
+        return dataclasses.replace(fit, model=model)
 
     def forecast(self, inputs: Inputs, shift: Array) -> Forecast:
         # Small batches share one program, so they compile once and round alike.

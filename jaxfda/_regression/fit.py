@@ -43,9 +43,11 @@ class Fit(eqx.Module):
         The band is centred on the one whose factors are all 1. Override this to take out a
         smoother's bias. The band is infinite wherever that replicate gives NaN.
         """
-        return self.refit(self.multiplied(jnp.where(factors > 0, factors, _LEFT_OUT)))
+        return self.refit(self.multiplied(factors))
 
-    def multiplied(self, factors: Float[Array, " n"]) -> Sample:
+    def multiplied(self, factors: Float[Array, " n"], least: float = _LEFT_OUT) -> Sample:
+        """The sample with its weights multiplied by the factors, or by `least` in place of zero."""
+        factors = jnp.where(factors > 0, factors, least)
         return self.sample.with_weights(self.sample.weights * factors)
 
     def loss(self, row: Int[Array, ""]) -> Float[Array, ""]:

@@ -30,6 +30,7 @@ from .._runtime.arrays import (
     AnyArray,
     as_working,
     held_constant,
+    known,
     surely,
     take,
     take_rows,
@@ -209,8 +210,15 @@ class FrechetFit(Fit):
         return self.refit(self.sample.with_blocks(errors, parameters))
 
     def __repr__(self) -> str:
-        size = f"{self.size:,} curves{self.sample.describe()}"
-        return f"{type(self).__name__}({size}, {listing(self.covariates.names, 'covariate')})"
+        parts = [f"{self.size:,} curves{self.sample.describe()}"]
+        parts.append(listing(self.covariates.terms, "covariate"))
+        if known(self.averages) is not None and self.averages.low.ndim == 1:
+            parts.append(self._headline())
+        return f"{type(self).__name__}({', '.join(parts)})"
+
+    @abc.abstractmethod
+    def _headline(self) -> str:
+        """The number to print."""
 
     def _expected(self, x: Any, u: Any, *, in_time: bool) -> AnyArray:
         points, thresholds = self.covariates.read(x), as_thresholds(u, "u")

@@ -26,6 +26,9 @@ class GlobalFrechetFit(FrechetFit):
         """For each group, how much its own curves decide their fitted values."""
         return to_jax(trim(_leverage(self.data.x, self.sample), self.size))
 
+    def _headline(self) -> str:
+        return f"R² {self.r_squared:.3f}"
+
 
 class _Plane(NamedTuple):
     """The p + 1 coefficient curves, which is all that a global fit needs."""

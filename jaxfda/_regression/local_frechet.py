@@ -3,7 +3,9 @@
 import dataclasses
 from typing import Any, Self, cast
 
+import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Float, Int
 
 from .._checks.arguments import as_bandwidths, as_bounds
@@ -50,8 +52,12 @@ class LocalFrechetFit(FrechetFit):
 
         Its replicates count the noise of that correction too (Calonico, Cattaneo and Farrell 2018).
         """
-        smoother = dataclasses.replace(self.smoother, curved=True)
-        return dataclasses.replace(self, smoother=smoother).refit(self.multiplied(factors))
+        smoother = cast(LocalLinear, self.smoother)
+        widths = smoother.bandwidth
+        if self.tuning is not None:
+            widths = jnp.minimum(widths, _widest(self.data.x, self.sample.weights, smoother.kernel))
+        smoother = LocalLinear(widths, smoother.kernel, curved=True)
+        return dataclasses.replace(self, smoother=smoother).refit(self.multiplied(factors, 0))
 
     def held_out_losses(self, rows: Int[Array, " k"]) -> Float[Array, " k"]:
         smoother = cast(LocalLinear, self.smoother)
@@ -60,6 +66,9 @@ class LocalFrechetFit(FrechetFit):
             self.sample, self.data, self.space, rows, kernel=smoother.kernel
         )
         return map_chunks(_held_out_losses, held_out, smoother, *shared, cost=cost)
+
+    def _headline(self) -> str:
+        return "bandwidth " + " × ".join(f"{h:.4g}" for h in np.ravel(self.bandwidth))
 
 
 def local_frechet(
@@ -145,6 +154,12 @@ def _unit(x: Array, weights: Array, kernel: Kernel) -> Float[Array, " p"]:
     return robust_deviation(x, weights) * 5**-0.5 / kernel.deviation
 
 
+def _widest(x: Array, weights: Array, kernel: Kernel) -> Float[Array, "*p"]:
+    """The widest tuned window that a band trusts. Noise can hide a bend from cross-validation."""
+    rate = jnp.sum(weights > 0) ** (-1 / (4 + x.shape[1]))
+    return jax.lax.stop_gradient(3 * rate * _unit(x, weights, kernel).squeeze())
+
+
 @compiled
 def _parameters(x: Array, weights: Array, smoother: Any) -> Float[Array, ""]:
     """About how many parameters a parametric fit would need to be as flexible."""
@@ -195,7 +210,9 @@ def _held_out_losses(
     # A curve that cannot be predicted is charged the error of the overall mean.
     fitted = (averages.origin[None] + deviations)[:, :-1]
     fitted = jnp.where((enough & identified)[:, None], fitted, mean[None])
-    return squared_distance(space.project(fitted), quantiles, space.levels)
+    losses = squared_distance(space.project(fitted), quantiles, space.levels)
+    # In a series it is charged double, or windows that see nothing past the gap could win.
+    return losses if held_out.series is None else jnp.where(enough & identified, losses, 2 * losses)
 
 
 def _weighted_losses(

@@ -47,8 +47,8 @@ class TailModel(eqx.Module):
     """Whether the fit is known to be the expectile at 0.5, which is least squares."""
     curved: bool = eqx.field(static=True, default=False)
     """Whether the square of each α is a regressor too."""
-    fewest_beyond: Float[Array, ""] | None = None
-    """A prediction is NaN unless so many neighbours are expected on each side of it."""
+    size_needed: Float[Array, "*m"] | None = None
+    """A prediction is NaN at each level for which the neighbours count as fewer than this."""
 
 
 @compiled_if_traced
@@ -80,8 +80,8 @@ def _predict(row: tuple, model: TailModel, sample: Sample, *, slots: int) -> tup
     near = near.with_squares() if model.curved else near
     predictions, converged = _solve(near, weights, levels, model.quantile, model.optimizer.value)
     valid = sound & (weights.sum() > 0) & (levels.above > 0)
-    if model.fewest_beyond is not None:
-        valid &= effective_size(weights) * jnp.minimum(*levels) >= model.fewest_beyond
+    if model.size_needed is not None:
+        valid &= effective_size(weights) >= model.size_needed.ravel()
     predictions = jnp.where(valid, predictions + trend, jnp.nan)
     found = jnp.where(predictions < model.floor, model.floor, predictions), converged & valid
     return tuple(x.reshape(model.levels.above.shape) for x in found), near.overflowed & sound

@@ -18,7 +18,7 @@ from .._runtime.chunks import map_rows
 from .._runtime.compiling import compiled
 from .censoring import warn_if_out_of_reach
 from .extremes import ExtendedLaw
-from .fit import Fit, cross_validate
+from .fit import cross_validate
 from .layout import Layout, learn_geometry
 from .local_tail import TailModel, Window, held_out_losses, predict_tail
 from .losses import Level
@@ -70,11 +70,8 @@ class LocalLinearFit(ExpectileFit):
 
     def refit_for_band(self, factors: Float[Array, " n"]) -> Self:
         """A local quadratic, as for a Fréchet fit, where enough neighbours lie beyond the level."""
-        import os
-
-        fewest = self.fewest_beyond(factors, float(os.environ.get("FB", 0)))
-        model = dataclasses.replace(self.model, curved=True, fewest_beyond=fewest)
-        return Fit.refit_for_band(dataclasses.replace(self, model=model), factors)
+        model = dataclasses.replace(self.model, curved=True, size_needed=self.size_needed(factors))
+        return dataclasses.replace(self, model=model).refit(self.multiplied(factors))
 
     def forecast(self, inputs: Inputs, shift: Array) -> Forecast:
         return Forecast(*self._solve(inputs, shift, self.model), as_working(np.ones(1)))
@@ -82,7 +79,7 @@ class LocalLinearFit(ExpectileFit):
     def quantiles(self, inputs: Inputs, shift: Array, levels: Level) -> Float[Array, "n m"]:
         """Local quantile fits, which extreme-value tails carry on past the neighbours' reach."""
         fitted = Level.of(_FITTED_LEVELS)
-        changes = {"levels": fitted, "quantile": True, "is_mean": False, "fewest_beyond": None}
+        changes = {"levels": fitted, "quantile": True, "is_mean": False, "size_needed": None}
         model = dataclasses.replace(self.model, **changes)
         table, neighbours = self._solve(inputs, shift, model)[0], model.window.neighbours
         count = np.int32(100) if neighbours is None else neighbours

@@ -28,6 +28,8 @@ from .tail_data import Observations, Trends
 # Every half per cent, and round numbers out to a millionth from each end.
 _FAR = np.outer(10.0 ** np.arange(-6, -2), [1, 1.25, 1.5, 2, 2.5, 3, 4, 5, 6, 7.5]).ravel()
 _TABLE = np.unique(np.r_[_FAR, 0.0125, np.arange(2, 199) / 200, 0.9875, 1 - _FAR])
+# At levels this near 0 or 1, bands that have fewer curves beyond them cover under 90%.
+_EXTREME, _FEWEST_BEYOND_QUANTILE, _FEWEST_BEYOND_EXPECTILE = 0.15, 6, 10
 
 
 class Selection(NamedTuple):
@@ -178,9 +180,14 @@ class ExpectileFit(Fit):
             "more curves, or more `neighbours`"
         )
 
-    def fewest_beyond(self, factors: Float[Array, " n"], count: float) -> Float[Array, ""]:
-        """Whether the data support a band is judged on the sample itself, not on replicates."""
-        return jnp.where((factors == 1).all(), count, 0)
+    def size_needed(self, factors: Float[Array, " n"]) -> Float[Array, "*m"]:
+        """How many curves a band needs at each level, for its replicates to see into the tail.
+
+        That is asked of the sample itself, whose factors are all 1, and not of the replicates.
+        """
+        tail = jnp.minimum(*self.model.levels)
+        beyond = _FEWEST_BEYOND_QUANTILE if self.model.quantile else _FEWEST_BEYOND_EXPECTILE
+        return jnp.where((factors == 1).all() & (tail < _EXTREME), beyond / tail, 0)
 
     def refit(self, sample: Sample) -> Self:
         """The same tuning on a reweighted sample, with any trends over space fitted again."""
