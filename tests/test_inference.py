@@ -228,3 +228,51 @@ def test_entries_that_stay_put_do_not_widen_the_rest_of_a_band():
 
     alone = fda.bootstrap_band(fit, lambda fit: statistic(fit)[0], KEY)
     assert_allclose(fda.bootstrap_band(fit, statistic, KEY).upper[0], alone.upper, rtol=1e-5)
+
+
+@pytest.mark.heavy
+def test_a_tuned_local_band_covers_a_curved_truth():
+    grid = np.linspace(0.05, 0.95, 7)
+
+    def covers(key):
+        for_x, for_noise, for_band = jax.random.split(key, 3)
+        x = jax.random.uniform(for_x, (400,))
+        y = jnp.sin(2 * np.pi * x) + 0.5 * jax.random.normal(for_noise, (400,))
+        fit = fda.local_frechet(x, Exceedance.from_quantiles(y[:, None]))
+        band = fda.bootstrap_band(fit, lambda f: f.predict(grid).mean(), for_band, replicates=99)
+        return jnp.all(
+            abs(2 * np.sin(2 * np.pi * grid) - band.lower - band.upper) <= band.upper - band.lower
+        )
+
+    assert_rate(fda.monte_carlo(covers, KEY, 200), 0.92, 0.99)
+
+
+def test_local_bands_are_centred_without_the_bias_of_smoothing(rng):
+    x = rng.uniform(-1, 1, 200)
+    y = x**2 + 0.01 * rng.normal(size=200)
+
+    def lines(x):
+        return np.outer(x, [0.0, 1, 0])
+
+    local = fda.local_frechet(x, Exceedance.from_quantiles(y[:, None]), 0.6)
+    tail = fda.expectile_regression(lines(x), y, 0.5, neighbours=120)
+    for fit, statistic in [
+        (local, lambda fit: fit.predict(0.0).mean()),
+        (tail, lambda fit: fit.predict(lines([0.0]))),
+    ]:
+        band = fda.bootstrap_band(fit, statistic, KEY, replicates=99, confidence=0.99)
+        assert band.estimate > 0.05 and -0.01 < band.lower < 0 and band.upper == band.estimate
+
+
+def test_a_band_is_infinite_where_the_data_cannot_support_one(rng):
+    x, y = np.r_[rng.random(57), 3, 3.1, 3.2], rng.normal(size=60)
+    local = fda.local_frechet(x, Exceedance.from_quantiles(y[:, None]), 0.5)
+    tail = fda.quantile_regression(np.outer(x, [0.0, 1, 0]), y, [0.5, 0.99], neighbours=50)
+    for fit, statistic, reason in [
+        (local, lambda fit: fit.predict([0.5, 3.1]).mean(), "within the bandwidth"),
+        (tail, lambda fit: fit.predict(np.array([[0, 0.5, 0]]))[0], "beyond so extreme a level"),
+    ]:
+        with pytest.warns(fda.JaxfdaWarning, match=f"infinite at 1 of 2 entries: .*{reason}"):
+            band = fda.bootstrap_band(fit, statistic, KEY, replicates=99)
+        assert np.isfinite([*band.estimate, band.lower[0], band.upper[0]]).all()
+        assert band.lower[1] == -np.inf and band.upper[1] == np.inf

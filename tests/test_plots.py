@@ -83,3 +83,38 @@ def test_a_legend_follows_a_declared_order():
     ax = fda.plot.exceedance(fda.Exceedance.from_samples(np.eye(3)), by=doses)
     assert [text.get_text() for text in ax.get_legend().get_texts()] == ["low", "mid", "high"]
     assert [line.get_color() for line in ax.lines] == ["C2", "C0", "C1"]
+
+
+def test_covariates_are_named_and_may_be_dates_or_categories(ax, rng):
+    table = pd.DataFrame({MARKUP: ["b", MARKUP] * 20, "day": pd.date_range("2020", periods=40)})
+    batch = fda.Exceedance.from_samples(rng.normal(size=(40, 9)))
+    fit, key = fda.global_frechet(table, batch), jax.random.key(0)
+    new = table[:2].assign(day=table.day[0])
+    fda.plot.threshold_exceedance(fit, new, 0, expected=True, key=key, ax=ax)
+    assert ax.get_xlabel() == ax.get_xticklabels()[1].get_text() == MARKUP.replace("$", r"\$")
+    assert_allclose(ax.lines[0].get_ydata(), fit.expected_time_above(new, 0))
+
+    dated = fda.plot.threshold_exceedance(fit, table[::-2], 0, ax=Figure().subplots())
+    assert dated.get_xlabel() == "day" and dated.lines[0].get_xdata()[0] == table.day[1]
+    coloured = fda.plot.exceedance(batch, by=table.day, ax=Figure().subplots())
+    coloured.figure.draw_without_rendering()
+    assert coloured.figure.axes[1].get_ylabel() == "day"
+    assert "Feb" in [text.get_text() for text in coloured.figure.axes[1].get_yticklabels()]
+
+
+def test_curves_of_dates_are_drawn_against_dates(ax):
+    times = pd.date_range("2024-03-01 06:00", periods=9, freq="h")
+    curves = fda.Curves.from_grid(np.arange(9.0), times, time_unit="minutes")
+    fda.plot.curves(curves[0], fda.smooth(curves, 200), ax=ax)
+    assert all(line.get_xdata()[1] == times[0] for line in ax.lines)
+
+
+def test_effects_against_the_threshold(ax, rng):
+    batch = fda.Exceedance.from_samples(rng.normal(size=(40, 9)))
+    fit = fda.global_frechet(pd.DataFrame({MARKUP: rng.random(40)}), batch)
+    found = fda.effects(fit, jax.random.key(0), thresholds=[1, -1, 0])
+    fda.plot.effects(found, ax=ax)
+    assert_allclose(ax.lines[0].get_xydata(), np.c_[[-1, 0, 1], np.roll(found.estimate[1], -1)])
+    assert_allclose(ax.collections[0].get_paths()[0].vertices[:, 1].max(), found.upper[1].max())
+    with pytest.raises(ValueError, match="`terms` names 'age'"):
+        fda.plot.effects(found, "age", ax=ax)

@@ -1,5 +1,6 @@
 """A batch of curves."""
 
+import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
@@ -41,6 +42,7 @@ class Curves(eqx.Module):
         values: The readings, `(n, N)`. Shorter curves end in NaN.
         bandwidth: The bandwidth that `smooth` used, or None.
         time_unit: The unit of `times`, where it is known.
+        dated: Whether the times were given as dates.
     """
 
     values: Float[Array, "n N"]
@@ -48,6 +50,7 @@ class Curves(eqx.Module):
     labels: Labels = eqx.field(static=True)
     on_grid: bool = eqx.field(static=True)
     time_unit: str | None = eqx.field(static=True, default=None)
+    dated: bool = eqx.field(static=True, default=False)
     bandwidth: Float[Array, "*n"] | None = None
 
     @staticmethod
@@ -88,7 +91,7 @@ class Curves(eqx.Module):
             times = with_rows_of(times, rows, "times")
         array = array if array.ndim == 2 else array[None]
         count, length = array.shape
-        clock, unit = as_times(
+        clock, unit, dated = as_times(
             np.arange(length) if times is None else times, "times", as_unit(time_unit)
         )
         if clock.shape not in ((length,), (count, length)):
@@ -97,7 +100,7 @@ class Curves(eqx.Module):
                 f"{clock.shape}. Each row of `values` is one curve."
             )
         readings = from_arrays(array, clock.reshape(-1, length), max_gap, unit, labels)
-        return Curves(*readings, labels, clock.ndim == 1, unit)
+        return Curves(*readings, labels, clock.ndim == 1, unit, dated)
 
     @staticmethod
     def from_lists(
@@ -140,11 +143,11 @@ class Curves(eqx.Module):
                 f"the first has shapes {rows[odd[0]].shape} and {clocks[odd[0]].shape}."
             )
         # All curves' times are read together, so that they cannot be read in different ways.
-        joined, unit = as_times(_joined(clocks), "times", unit)
+        joined, unit, dated = as_times(_joined(clocks), "times", unit)
         lengths = np.array([len(row) for row in rows])
         packed = [pack(x, lengths) for x in (_joined(rows), joined)]
         return Curves(
-            *from_arrays(packed[0], packed[1], max_gap, unit, labels), labels, False, unit
+            *from_arrays(packed[0], packed[1], max_gap, unit, labels), labels, False, unit, dated
         )
 
     @staticmethod
@@ -181,9 +184,15 @@ class Curves(eqx.Module):
             >>> curves.ids.tolist(), curves.values.tolist()
             (['a', 'b'], [[60.0, 65.0], [70.0, 80.0]])
         """
-        values, times, labels, unit = read_long_table(frame, id, time, value, as_unit(time_unit))
+        values, times, labels, unit, dated = read_long_table(
+            frame, id, time, value, as_unit(time_unit)
+        )
         return Curves(
-            *from_arrays(values, times, max_gap, unit, labels, (value, time)), labels, False, unit
+            *from_arrays(values, times, max_gap, unit, labels, (value, time)),
+            labels,
+            False,
+            unit,
+            dated,
         )
 
     @property
@@ -216,7 +225,7 @@ class Curves(eqx.Module):
             raise ValueError(f"`values` must have shape {self.values.shape}, not {array.shape}.")
         present = self.sampling.present[:, : array.shape[1]] & (abs(array) < np.inf)
         array = to_jax(as_working(where(present, array, np.nan)))
-        return Curves(array, self.sampling, self.labels, self.on_grid, self.time_unit)
+        return dataclasses.replace(self, values=array, bandwidth=None)
 
     def rows(self) -> Curve:
         """The arrays alone, padded, for `map_rows`. Ids must stay out of what is compiled."""
@@ -231,7 +240,13 @@ class Curves(eqx.Module):
         each = self.bandwidth is not None and self.bandwidth.ndim > 0
         bandwidth = take_rows(self.bandwidth, rows, len(self)) if each else self.bandwidth
         return Curves(
-            to_jax(values), sampling, labels, self.on_grid, self.time_unit, to_jax(bandwidth)
+            to_jax(values),
+            sampling,
+            labels,
+            self.on_grid,
+            self.time_unit,
+            self.dated,
+            to_jax(bandwidth),
         )
 
     def __repr__(self) -> str:

@@ -81,10 +81,8 @@ class Resampling(NamedTuple):
     def _within_strata(self, values: Array) -> tuple[Array, Array]:
         """Each cluster's deviation from its stratum's mean, and that stratum's size."""
         filled, size = self.filled()[:, None], len(self.weights)
-        strata = jax.ops.segment_max(
-            jnp.where(self.weights > 0, self.strata, 0), self.clusters, size
-        )
-        strata = jnp.maximum(strata, 0)
+        assert self.strata is not None
+        strata = jnp.zeros_like(self.strata).at[self.clusters].max(self.strata * (self.weights > 0))
         sizes, sums = (
             jax.ops.segment_sum(jnp.where(filled, x, 0), strata, size)[strata]
             for x in (1.0, values)

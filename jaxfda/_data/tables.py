@@ -110,13 +110,13 @@ def _whole_if_possible(ids: np.ndarray) -> np.ndarray:
 
 def read_long_table(
     frame: Any, id: str | Sequence[str], time: str, value: str, unit: str | None
-) -> tuple[np.ndarray, np.ndarray, Labels, str | None]:
-    """Values and times with a row for each id, the ids, and the unit of time."""
+) -> tuple[np.ndarray, np.ndarray, Labels, str | None, bool]:
+    """Values and times with a row for each id; the ids; and the rest of the times' `Clock`."""
     columns: Any = tuple(id) if isinstance(id, list | tuple) else (id,)
     table = as_table(frame, "frame", (*columns, time))
     keys = [column(table, name) for name in columns]
     values = as_numbers(column(table, value), value)
-    times, unit = as_times(column(table, time), time, unit)
+    times, unit, dated = as_times(column(table, time), time, unit)
 
     has_value = ~np.isnan(values)
     named = np.ones(len(values), bool)
@@ -142,7 +142,7 @@ def read_long_table(
         # Readings at one time go in order of value, so that the order of rows cannot matter.
         order = np.lexsort((values, times))
     values, times = (np.take_along_axis(x, order, 1) for x in (values, times))
-    return values, times, Labels(ids, "table", columns), unit
+    return values, times, Labels(ids, "table", columns), unit, dated
 
 
 def frame_of(columns: dict[str, np.ndarray], backend: str) -> Any:

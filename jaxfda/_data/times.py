@@ -2,7 +2,7 @@
 
 import datetime
 import warnings
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -84,6 +84,8 @@ def _parse(array: np.ndarray, name: str) -> np.ndarray:
     given = entries.dropna()
     if len(given) and isinstance(given.iloc[0], datetime.timedelta):
         return pd.to_timedelta(entries).to_numpy().reshape(array.shape)
+    if len(given) and isinstance(given.iloc[0], pd.Period):
+        return pd.PeriodIndex(entries).start_time.to_numpy().reshape(array.shape)
     if len(given) == 0 or pd.notna(pd.to_numeric(given.iloc[:1], errors="coerce")).all():  # pyright: ignore
         return as_numbers(array, name)
     parsed = pd.to_datetime(entries, format="ISO8601", utc=True, errors="coerce")

@@ -165,7 +165,7 @@ class Exceedance(eqx.Module):
 
         A row that ends above 0 does not say how high that time is spent, nor one that starts under
         1 how low. Answers that depend on it, such as the mean or a far quantile, are NaN. Distances
-        are refused until you take `clipped()`. Tests and tuning use the range that the table covers.
+        are refused until you take `clipped()`. Tests and tuning see only the table's range.
 
         Args:
             shares: The share of time at or above each threshold: `(n, m)`, or `(m,)` for one curve.
@@ -299,12 +299,12 @@ class Exceedance(eqx.Module):
 
     def _evaluate(self, functional: Callable[..., Array], *arguments: AnyArray) -> Array:
         found = _evaluate(self, functional, *arguments)
-        if isinstance(self.law, Partial) and len(unknown := missing(found)):
-            if len(unknown := np.intersect1d(unknown, flagged(is_cut(self.law)))):
-                warn(
-                    f"Part of the answer is unknown, and so NaN, for {self.labels.name(unknown)}: "
-                    "it depends on time spent outside the `from_survival` table's thresholds."
-                )
+        cut = flagged(is_cut(self.law)) if isinstance(self.law, Partial) else ()
+        if len(cut) and len(unknown := np.intersect1d(missing(found), cut)):
+            warn(
+                f"Part of the answer is unknown, and so NaN, for {self.labels.name(unknown)}: it "
+                "depends on time spent outside the `from_survival` table's thresholds."
+            )
         return to_jax(found)
 
 
@@ -339,8 +339,8 @@ def as_exceedance(value: Any, name: str, *, whole: bool = True) -> Exceedance:
         value.observed.duration,
         is_cut(value.law),
         lambda rows: (
-            f"`{name}` is unknown outside its table's thresholds for {value.labels.name(rows)}, and "
-            "this needs whole distributions. Extend the table to shares of 1 and 0; or take "
+            f"`{name}` is unknown outside its table's thresholds for {value.labels.name(rows)}, "
+            "and this needs whole distributions. Extend the table to shares of 1 and 0; or take "
             "`.clipped()`, to put that time at the table's ends."
         ),
     )

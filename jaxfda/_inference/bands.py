@@ -14,6 +14,7 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray, PyTree
 
 from .._checks.arguments import as_count, as_key, as_numbers, as_scalar, as_share
 from .._checks.messages import warn
+from .._checks.printing import table_text
 from .._checks.types import Frame, Numbers
 from .._data.resampling import Resampling
 from .._data.sample import check_clusters
@@ -24,11 +25,12 @@ from .._regression.fit import Fit
 from .._runtime.arrays import AnyArray, as_working, epsilon, known, to_jax
 from .._runtime.batches import Batches
 from .._runtime.compiling import compiled
+from .doubts import doubt_of_few_groups
 from .monte_carlo import replicate
-from .summaries import FEW_DEGREES, doubt_of_few_groups, table_text
 
 AnyFit = TypeVar("AnyFit", bound=Fit)
 
+_FEW_DEGREES = 5
 _ROUGH = 96  # Replicates with squared factors, which stray about twice as far.
 _MIXED = 256  # Replicates from which the entries' correlation is taken.
 _FURTHEST = 5.0  # Past so many standard errors, the widening for few degrees grows no more.
@@ -111,7 +113,7 @@ def bootstrap_band(
         ...     return jnp.diff(fit.expected_time_above([1900, 1999], 70))[0]
         >>> band = fda.bootstrap_band(fit, gain, jax.random.key(0))
         >>> [round(float(days)) for days in (band.lower, band.estimate, band.upper)]
-        [18, 25, 33]
+        [14, 25, 37]
     """
     if not isinstance(fit, Fit):
         raise TypeError(
@@ -212,7 +214,7 @@ def _edges(
     valid = jnp.isfinite(own + confidence) & (resampling.degrees() > 0)
     found = *ends, jnp.where(supported, error, jnp.inf), degrees
     failures = jnp.full(own.shape, failed.any(1).sum())
-    return _Edges(*(jnp.where(valid, x, jnp.nan) for x in found), failures)
+    return _Edges(*(jnp.where(valid, x, jnp.nan) for x in found), failed=failures)
 
 
 def _critical(
@@ -252,7 +254,8 @@ def _widest(estimate: PyTree, choices: list[_Edges]) -> tuple[Band, Array]:
     """The band, and each entry's degrees of freedom."""
     edges = functools.reduce(lambda a, b: choose(a.upper >= b.upper, a, b), choices)
     unflatten = jax.flatten_util.ravel_pytree(estimate)[1]
-    return Band(estimate, *map(unflatten, edges[:3]), edges.failed.max()), edges.degrees
+    lower, upper, error = map(unflatten, (edges.lower, edges.upper, edges.error))
+    return Band(estimate, lower, upper, error, edges.failed.max()), edges.degrees
 
 
 def _rounding(estimate: PyTree) -> Array:
@@ -277,7 +280,7 @@ def _warn_of_doubts(fit: Fit, replicates: int, failed: int, degrees: np.ndarray)
         return
     doubt, typical = doubt_of_few_groups(fit), np.median(degrees)
     # Blocks are few by design, and the band is measured to cover with them.
-    if doubt is None and fit.sample.series is None and typical < FEW_DEGREES:
+    if doubt is None and fit.sample.series is None and typical < _FEW_DEGREES:
         doubt = f"most entries rest on too few curves or groups ({typical:.0f} degrees of freedom)"
     if doubt:
         warn(f"The band's coverage may fall short: {doubt}.")

@@ -8,6 +8,7 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from .._checks.arguments import as_array, as_count, as_key
 from .._checks.messages import has_nan
+from .._checks.printing import fields_text
 from .._checks.types import Times
 from .._data.labels import Labels
 from .._data.pairing import companion, ordered_categories
@@ -25,7 +26,6 @@ from .._runtime.primitives import running_sum
 from .._runtime.sizes import padded_length
 from .monte_carlo import replicate
 from .significance import share_as_large
-from .summaries import p_text
 
 _FEWEST_TIMES = 8
 # Searching for the change takes as much out of the residuals as fitting so many parameters would.
@@ -58,12 +58,7 @@ class ChangePoint(eqx.Module):
         return take(self.labels.ids, self.index if known(self.index) is None else known(self.index))
 
     def __repr__(self) -> str:
-        if known(self) is None or self.index.ndim:
-            return eqx.tree_pformat(self)
-        return (
-            f"ChangePoint(index={self.index}, order={self.order}, statistic={self.statistic:.4g}, "
-            f"p_value={p_text(float(self.p_value))})"
-        )
+        return fields_text(self, "index", "order", "statistic", "p_value")
 
 
 def change_point(
@@ -112,7 +107,7 @@ def change_point(
         )
     levels = choose_levels(None, batch)
     quantiles = tabulate(batch, levels)
-    sample = Sample(weights, rows, complete, (), series=read_series(times, rows)[0])
+    sample = Sample(weights, as_working(rows), complete, (), series=read_series(times, rows)[0])
     sample = sample.padded(padded_length(quantiles, 0))
     index, statistic, negligible, residuals, resampling = to_jax(
         _search(sample.fitted_to(quantiles), as_working(levels), sample.weights, sample.series)

@@ -11,6 +11,7 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from .._checks.arguments import as_key, as_numbers, as_scalar, as_share
 from .._checks.messages import flagged, listing, renaming, warn
+from .._checks.printing import fields_text, table_text
 from .._checks.types import Frame, Numbers
 from .._data.resampling import Resampling
 from .._data.sample import check_clusters
@@ -21,7 +22,6 @@ from .._regression.global_frechet import GlobalFrechetFit, centred_basis
 from .._regression.local_frechet import LocalFrechetFit
 from .._runtime.arrays import as_working, known, to_jax
 from .._runtime.compiling import compiled
-from .summaries import percent, table_text
 
 _DEFAULT_LEVELS = 0.1, 0.5, 0.9
 _DRAWS = 8192
@@ -69,12 +69,13 @@ class Effects(eqx.Module):
 
     def __repr__(self) -> str:
         if known(self) is None or self.estimate.ndim != 2:
-            return eqx.tree_pformat(self)
+            return fields_text(self, *_COLUMNS)
         response = "time at or above each" if self.kind == "threshold" else "quantile at each"
         manner = f"simultaneous over the {self.kind}s" if self.simultaneous else "each by itself"
         return (
             f"Effects on the {response} {self.kind}\n"
-            f"{int(self.clusters):,} {self.cluster_name}; {percent(self.confidence)} intervals, {manner}\n\n"
+            f"{int(self.clusters):,} {self.cluster_name}; "
+            f"{100 * self.confidence:.4g}% intervals, {manner}\n\n"
             + table_text(self.to_frame(), [self.kind, "term"])
         )
 
@@ -116,7 +117,7 @@ def effects(
         >>> fit = fda.global_frechet(data.year, days, order=data.year)
         >>> found = fda.effects(fit, jax.random.key(0), thresholds=70)
         >>> [round(100 * float(x[1, 0])) for x in (found.lower, found.estimate, found.upper)]
-        [14, 26, 37]
+        [15, 26, 37]
     """
     _check_global(fit)
     if thresholds is not None and levels is not None:

@@ -10,6 +10,7 @@ from jaxtyping import Array, Float, PRNGKeyArray
 
 from .._checks.arguments import as_count, as_key
 from .._checks.messages import warn
+from .._checks.printing import fields_text
 from .._data.resampling import Resampling
 from .._data.sample import check_clusters
 from .._distributions.laws import level_weights
@@ -19,8 +20,8 @@ from .._regression.global_frechet import GlobalFrechetFit, centred_basis
 from .._runtime.arrays import epsilon, known, to_jax, where
 from .._runtime.batches import Batches
 from .._runtime.compiling import compiled
+from .doubts import doubt_of_few_groups
 from .monte_carlo import replicate
-from .summaries import doubt_of_few_groups, p_text
 
 
 class FrechetTest(eqx.Module):
@@ -35,9 +36,7 @@ class FrechetTest(eqx.Module):
     p_value: Float[Array, ""]
 
     def __repr__(self) -> str:
-        if known(self) is None or self.p_value.ndim:
-            return eqx.tree_pformat(self)
-        return f"FrechetTest(statistic={self.statistic:.4g}, p_value={p_text(float(self.p_value))})"
+        return fields_text(self, "statistic", "p_value")
 
 
 def frechet_test(
@@ -70,7 +69,7 @@ def frechet_test(
         >>> data = fda.datasets.fort_collins()
         >>> fit = fda.global_frechet(data.year, fda.exceedance(data.average), order=data.year)
         >>> fda.frechet_test(fit, jax.random.key(0))
-        FrechetTest(statistic=0, p_value=0.0005)
+        FrechetTest(statistic=86.77, p_value=0.001)
     """
     if not isinstance(fit, GlobalFrechetFit):
         raise TypeError(f"`fit` must come from `global_frechet`, not be {type(fit).__name__}.")

@@ -28,8 +28,8 @@ def minimise_on_simplex(
     """
     tolerance = 0.1 * epsilon() ** 0.5
 
-    def update(gradient: Any, state: Any, params: Any = None, **given: Any) -> tuple[Array, Any]:
-        return _step(params, gradient, allowed, **given["extras"]), state
+    def update(updates: Any, state: Any, params: Any = None, **given: Any) -> tuple[Array, Any]:
+        return _step(params, updates, allowed, **given["extras"]), state
 
     def finished(step: Array, gradient: Array, extras: dict[str, Any]) -> Array:
         return largest(step) <= tolerance * start.sum()

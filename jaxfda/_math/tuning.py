@@ -14,6 +14,7 @@ from jaxtyping import Array, Bool, Float, Int, PyTree
 
 from .._checks.arguments import as_count, as_numbers, as_positive, require
 from .._checks.messages import flagged, warn
+from .._checks.printing import fields_text
 from .._checks.types import Numbers
 from .._runtime.arrays import as_working, epsilon, known, to_jax
 from .._runtime.compiling import compiled
@@ -46,20 +47,7 @@ class Tuned(eqx.Module):
     steps: Int[Array, "..."]
 
     def __repr__(self) -> str:
-        if (found := known(self)) is None:
-            return eqx.tree_pformat(self)
-        value = jax.tree.map(_shown, found.value)
-        rest = (
-            f"{x}={_shown(getattr(found, x))}" for x in ("loss", "converged", "at_edge", "steps")
-        )
-        return f"Tuned(value={value}, {', '.join(rest)})"
-
-
-def _shown(array: np.ndarray) -> Any:
-    """Python's own numbers, to four figures; or a summary, if there are many."""
-    if array.size > 20:
-        return f"{array.size:,} from {_shown(array.min())} to {_shown(array.max())}"
-    return (np.char.mod("%.4g", array).astype(float) if array.dtype.kind == "f" else array).tolist()
+        return fields_text(self, "value", "loss", "converged", "at_edge", "steps")
 
 
 def tune(

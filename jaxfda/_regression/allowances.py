@@ -112,7 +112,7 @@ def _projection_gain(slopes: Float[Array, "p m"], problem: Problem) -> Float[Arr
 def _evaluate(shares: Array, problem: Problem, moments: _Moments, projected: Array) -> Evaluation:
     """The loss, its gradient, and its Hessian before projection.
 
-    With A = (G + diag(1/λ))⁻¹ and R = I − GA, the slopes are Ac, and what they leave of c is u = Rc.
+    With A = (G + diag(1/λ))⁻¹ and R = I − GA, the slopes are Ac, and they leave u = Rc of c.
     Raising λⱼ moves the slopes along R′eⱼuⱼ.
     """
     gram, cross, square = moments

@@ -9,6 +9,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from .._checks.arguments import as_array, as_positive, is_table
 from .._checks.messages import flagged, listing, warn
+from .._checks.printing import fields_text
 from .._checks.types import Frame, Ids, Numbers
 from .._data.covariates import Covariates, for_pairing, paired
 from .._data.pairing import groups_of
@@ -16,7 +17,7 @@ from .._data.sample import Design
 from .._data.tables import as_table, frame_of
 from .._distributions.exceedance import Exceedance
 from .._math.arithmetic import ratio, root, weighted_mean
-from .._runtime.arrays import as_working, epsilon, held_constant, known, take, to_jax
+from .._runtime.arrays import AnyArray, as_working, epsilon, held_constant, known, take, to_jax
 from .._runtime.chunks import map_chunks
 from .._runtime.compiling import compiled
 from .allowances import FOLDS, Path, Problem, allowances_at, paths, standardise
@@ -78,7 +79,7 @@ class CovariateSelection(eqx.Module):
 
     def __repr__(self) -> str:
         if (found := known(self)) is None or self.kept.ndim > 1:
-            return eqx.tree_pformat(self)
+            return fields_text(self, "kept", "allowances")
         count = len(set(self.sources))
         lines = [f"Selected {len(self.selected)} of {count} covariates: {self.selected}", ""]
         lines.append(f"{'total':>8}  {'in model':>8}  {'held-out error':>14}  entering")
@@ -104,12 +105,12 @@ def select_covariates(
     """Choose covariates by the Fréchet ridge selection operator (Tucker, Wu and Müller 2023).
 
     Each standardised covariate has a ridge penalty of one over its *allowance*. The allowances are
-    non-negative, sum to a total, and minimise the squared Wasserstein error of the fit. Small totals
-    leave most at zero, as the lasso would. There may be more covariates than curves.
+    non-negative, sum to a total, and minimise the squared Wasserstein error of the fit. Small
+    totals leave most at zero, as the lasso would. There may be more covariates than curves.
 
-    Ten-fold cross-validation then scores least squares on each total's covariates. The choice is the
-    smallest total whose error is within a standard error of the best, and may be no covariate at
-    all. Errors and p-values of the refit take no account of the choice, and so are too small.
+    Ten-fold cross-validation then scores least squares on each total's covariates. The choice is
+    the smallest total whose error is within a standard error of the best, and may be no covariate
+    at all. The refit's errors and p-values take no account of the choice, and so are too small.
 
     Args:
         x: Covariates, as in `global_frechet`, in up to 1,000 columns. A category's enter together.
@@ -132,32 +133,36 @@ def select_covariates(
     )
     if (count := sample.count_groups()) < 5:
         raise ValueError(f"Cross-validation needs at least 5 curves or `groups`, but has {count}.")
-    if totals is None:
-        top = (sample.weights > 0).sum().clip(20, 1000)
-        totals = 0.05 * (top / 0.05) ** as_working(np.linspace(0, 1, _TOTALS))
-    totals = as_working(as_positive(totals, "totals"))
-    if totals.ndim > 1 or totals.size == 0:
-        raise ValueError(f"`totals` must be a number or a vector, but has shape {totals.shape}.")
-    totals, sources = totals.reshape(-1), covariates.sources
-    first, rising = as_working([sources.index(name) for name in sources]), totals.argsort()
+    tried, sources = _as_totals(totals, (sample.weights > 0).sum()), covariates.sources
+    first, rising = as_working([sources.index(name) for name in sources]), tried.argsort()
     # The folds go by the responses alone, so that the columns' order cannot matter.
     numbers = sample.ordered_by(*sample.keys[1:], sample.keys[0]).numbered()[1]
     problem = standardise(data, sample.weights, numbers, first, QuantileSpace(levels, None))
-    fixed = held_constant((problem, take(totals, rising)))
+    fixed = held_constant((problem, take(tried, rising)))
     found = map_chunks(paths, np.arange(-1, FOLDS), *fixed, cost=_ALONE)
-    allowances, errors, converged, kept = _choose(found, problem, totals, rising)
+    allowances, errors, converged, kept = _choose(found, problem, tried, rising)
     if len(stuck := flagged(~converged)):
-        warn(f"The allowances had not converged at {listing(take(totals, stuck), 'total')}.")
+        warn(f"The allowances had not converged at {listing(take(tried, stuck), 'total')}.")
     chosen = list(dict.fromkeys(sources[k] for k in flagged(kept)))
     refitted = _refit(x, exceedances, groups, chosen) if chosen else None
-    numbers = to_jax((allowances, totals, errors, converged, kept))
+    numbers = to_jax((allowances, tried, errors, converged, kept))
     return CovariateSelection(*numbers, refitted, covariates.terms, sources)
+
+
+def _as_totals(totals: Any, count: AnyArray) -> Float[AnyArray, " totals"]:
+    if totals is None:
+        totals = 0.05 * (count.clip(20, 1000) / 0.05) ** as_working(np.linspace(0, 1, _TOTALS))
+    array = as_working(as_positive(totals, "totals"))
+    if array.ndim > 1 or array.size == 0:
+        raise ValueError(f"`totals` must be a number or a vector, but has shape {array.shape}.")
+    return array.reshape(-1)
 
 
 def _check_columns(covariates: Covariates, x: np.ndarray) -> None:
     if x.shape[1] > _MOST_COLUMNS:
         raise ValueError(
-            f"`x` has {x.shape[1]:,} columns, over the limit of {_MOST_COLUMNS:,}. Screen them first."
+            f"`x` has {x.shape[1]:,} columns, over the limit of {_MOST_COLUMNS:,}. Screen "
+            "them first."
         )
     covariates.check_not_constant(x)
 

@@ -75,7 +75,12 @@ def denoise(curves: Curves) -> Curves:
             "distinct times."
         )
     return Curves(
-        to_jax(values), sampling.smoothed(), curves.labels, curves.on_grid, curves.time_unit
+        to_jax(values),
+        sampling.smoothed(),
+        curves.labels,
+        curves.on_grid,
+        curves.time_unit,
+        curves.dated,
     )
 
 

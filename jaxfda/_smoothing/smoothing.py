@@ -89,7 +89,13 @@ def smooth(
         sampling = sampling._replace(times=targets, margins=curves.sampling.margins)
         on_grid = sampling.is_shared and (on_grid or not _is_count(grid))
     return Curves(
-        to_jax(fitted), sampling, curves.labels, on_grid, curves.time_unit, to_jax(chosen)
+        to_jax(fitted),
+        sampling,
+        curves.labels,
+        on_grid,
+        curves.time_unit,
+        curves.dated,
+        to_jax(chosen),
     )
 
 
