@@ -153,6 +153,7 @@ STUDIES = {
         EXPECTILE | {"trend": "wave", "tuned": True},
     ),
     "95% band, 0.8 quantile": (tail_band, QUANTILE),
+    "95% band, 0.95 quantile": (tail_band, QUANTILE | {"level": 0.95, "truth": 1.6449}),
     "95% band, 0.99 quantile": (tail_band, QUANTILE | {"level": 0.99, "truth": 2.3263}),
     "95% effect": (interval, {}),
     "95% effect, 7 days each": (interval, {"days": 7}),
@@ -182,6 +183,7 @@ STUDIES = {
 def rate(job):
     name, count, replicates = job
     study, options = STUDIES[name]
+    replicates //= 2 if study is tail_band else 1  # These take most of the time.
     outcomes, infinite = fda.monte_carlo(
         lambda key: study(jax.random.split(key, 3), count, **options),
         jax.random.key(1),

@@ -12,14 +12,15 @@ _YEARS = [1900, 1999]
 
 def _hot_days(name: str, curves: fda.Curves, threshold: float) -> str:
     typical = fda.global_frechet(curves.ids, fda.exceedance(fda.smooth(curves, bandwidth=14)))
-    counted = fda.global_frechet(curves.ids, fda.exceedance(curves, interpolation="step"))
+    days = fda.exceedance(curves, interpolation="step")
+    counted = fda.global_frechet(curves.ids, days, order=curves.ids)
     smoothed = np.asarray(typical.predict(_YEARS).time_above(threshold))
     band = fda.bootstrap_band(
         counted, lambda fit: fit.expected_time_above(_YEARS, threshold), jax.random.key(0)
     )
     counts = [
-        f"{days:.1f} ({low:.0f} to {high:.0f})"
-        for days, low, high in np.transpose([band.estimate, band.lower, band.upper])
+        f"{count:.1f} ({low:.0f} to {high:.0f})"
+        for count, low, high in np.transpose([band.estimate, band.lower, band.upper])
     ]
     paper = f"{smoothed[0]:5.1f} -> {smoothed[1]:4.1f}"
     return f"  {name} >= {threshold} F    {paper}      {counts[0]} -> {counts[1]}"
@@ -45,7 +46,8 @@ def main() -> None:
         print(
             "\nThey differ because the paper times a typical curve, smoothed over 14 days on each"
         )
-        print("side, which flattens the short hot spells that a count of actual days includes.\n")
+        print("side, which flattens the short hot spells that a count of actual days includes.")
+        print("The bands allow for one summer resembling the next.\n")
         print("The hottest day of July 1999, predicted from that June's daily maxima:")
         print(july.result())
     print("\nData: Colorado Climate Center, by way of the R package extRemes.")

@@ -171,3 +171,15 @@ def test_a_change_in_spread_is_found_and_dated(rng):
     )
     assert traced(days, TIME + 1900).order == 1963
     assert fda.change_point(laws(np.full(100, 0.1)), KEY).p_value == 1
+
+
+def test_neither_a_wild_reading_nor_a_long_rest_hides_dependence(rng):
+    days = 9 + autoregression(rng, 0.7, 100)[:, None] + rng.normal(size=(100, 40))
+    wild, resting = days.copy(), np.c_[days, 1e-7 * rng.random((100, 200))]
+    wild[3, 0] = 1e20
+    lengths = [
+        fda.global_frechet(TIME, Exceedance.from_samples(x), order=TIME).sample.series.length[0]
+        for x in (days, wild, resting)
+    ]
+    assert min(lengths) > 5
+    assert np.isnan(fda.change_point(Exceedance.from_samples(wild), KEY).p_value)

@@ -67,9 +67,14 @@ class Series(NamedTuple):
 
 
 def _tamed(totals: Float[Array, "n m"], count: Array) -> Float[Array, "n m"]:
-    """None is longer than four times their median, or one wild curve would hide all dependence."""
-    used = jnp.arange(len(totals)) < count
-    totals *= ratio(1, jnp.abs(totals).max())
+    """Without any huge column that one row makes, and no row longer than four times the median.
+
+    One wild value would otherwise decide how much dependence there seems to be.
+    """
+    used, peaks = jnp.arange(len(totals)) < count, jnp.abs(totals).max(0)
+    alone = jnp.sum((totals * ratio(1, peaks)[None]) ** 2, 0) < 2
+    wild = alone & (peaks > 100 * median(peaks, peaks > 0))
+    totals = jnp.where(wild[None], 0, totals) * ratio(1, jnp.where(wild, 0, peaks).max())
     sizes = root(jnp.sum(totals**2, 1))
     totals *= jnp.minimum(ratio(4 * median(sizes, used & (sizes > 0)), sizes), 1)[:, None]
     return jnp.where(used[:, None], totals - totals.sum(0, keepdims=True) / count, 0)
@@ -81,6 +86,8 @@ def _correlation(totals: Array, count: Array, scale: Array, parameters: Any) -> 
     lagged = jnp.sum(sums * shifted(sums.T, 1, 0).T)
     rho, size = ratio(lagged, jnp.sum(sums**2), -1), count / scale
     rho += jnp.minimum(parameters + (parameters + 2) * jnp.maximum(rho, 0), size / 4) / size
+    # A correlation well within its own noise is shrunk, so that independent data lose little.
+    rho *= jnp.minimum(rho**2 * size / 2, 1)
     # Coarser scales count only for what exceeds their noise.
     coarse = jnp.where(size >= 20, rho - size**-0.5, 0)
     return jnp.clip(jnp.where(scale == 1, rho, coarse), 0, 0.95)

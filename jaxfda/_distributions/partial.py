@@ -103,13 +103,13 @@ def read_table(
 
 @compiled
 def _law(shares: Float[Array, "n m"], thresholds: Array, time: Array) -> Partial:
-    shares = jnp.nan_to_num(shares)
+    present, shares = ~jnp.isnan(shares).any(1, keepdims=True), jnp.nan_to_num(shares)
     shares = jnp.where(shares < 0, 0, jnp.where(shares > 1, 1, shares))
     # Each share is the time at or above its threshold, so their differences lie between two.
     cells = -jnp.diff(shares, prepend=1.0, append=0.0)
     weights = jnp.pad(jnp.where(cells < 0, 0, cells), ((0, 0), (1, 0))) * time[:, None]
     knots = jnp.broadcast_to(jnp.pad(thresholds, 1, "edge"), weights.shape)
-    outside = cells[:, np.array([0, -1])]
+    outside = jnp.where(present, cells[:, np.array([0, -1])], 0)
     return Partial(Piecewise(knots, weights, linear=True), knots[:1, np.array([0, -1])], outside)
 
 

@@ -115,7 +115,7 @@ def change_point(
 
     def flipped(draw: Array) -> Array:
         factors = resampling.wild(jax.random.fold_in(key, draw))
-        return _gains(residuals * factors[:, None], resampling.weights).max()
+        return _gains(residuals * factors[None], resampling.weights).max()
 
     p_value = share_as_large(statistic, replicate(Batches(flipped, replicates)), negligible)
     if known(times) is None:
@@ -124,18 +124,18 @@ def change_point(
     return ChangePoint(index, statistic, to_jax(p_value), None, labels)
 
 
-def _gains(totals: Float[Array, "n m"], sizes: Float[Array, " n"]) -> Float[Array, " n"]:
+def _gains(totals: Float[Array, "m n"], sizes: Float[Array, " n"]) -> Float[Array, " n"]:
     """The fall in the sum of squares from a split after each time, given each time's total."""
     before, count = running_sum(sizes), sizes.sum()
-    sums = jnp.cumsum(totals, 0)
-    excess = sums - (before / count)[:, None] * sums[-1:]
-    return jnp.sum(excess**2, 1) * ratio(count, before * (count - before))
+    sums = running_sum(totals)
+    excess = sums - (before / count)[None] * sums[:, -1:]
+    return jnp.sum(excess**2, 0) * ratio(count, before * (count - before))
 
 
 @compiled
 def _search(
     quantiles: Float[Array, "n m"], levels: Array, weights: Array, series: Series | None
-) -> tuple[Array, Array, Array, Float[Array, "n m"], Resampling]:
+) -> tuple[Array, Array, Array, Float[Array, "m n"], Resampling]:
     """The change's index, the statistic and its rounding; and each time's residuals and block."""
     assert series is not None
     scale, used = jnp.sqrt(level_weights(levels))[None], weights > 0
@@ -147,7 +147,7 @@ def _search(
     def by_time(terms: Array) -> Array:
         return jax.ops.segment_sum(terms, series.place, len(weights))
 
-    totals, sizes = by_time(centred(used)), by_time(weights)
+    totals, sizes = by_time(centred(used)).T, by_time(weights)
     gains = _gains(totals, sizes)
     possible = (sizes > 0) & (running_sum(sizes) < sizes.sum())
     after = used & (series.place > jnp.argmax(jnp.where(possible, gains, -1)))

@@ -133,4 +133,4 @@ def _scores(
 def share_as_large(statistic: Array, null: Array, negligible: Array) -> Array:
     """The p-value: the share of draws, counting the data as one, that reach the statistic."""
     exceeding = jnp.sum(null >= statistic * (1 - 1e-5) - negligible)
-    return jnp.where(jnp.isnan(statistic), jnp.nan, (1 + exceeding) / (1 + len(null)))
+    return jnp.where(jnp.isfinite(statistic), (1 + exceeding) / (1 + len(null)), jnp.nan)

@@ -47,10 +47,11 @@ def _step(
     Every move lowers the model, so the step goes downhill (Nocedal and Wright 2006, section 16.5).
     """
     # Only differences in the gradient matter, and they must not be lost beside what all share.
-    gradient -= jnp.sum(gradient * point) / point.sum()
+    shared = jnp.sum(gradient * point) / point.sum()
+    gradient -= shared
     wanting = jnp.where(allowed & (point == 0), gradient, jnp.inf)
     rank = jnp.sum(wanting[None] < wanting[:, None], 1)
-    free = (point > 0) | ((wanting < 0) & (rank < _ENTERING))
+    free = (point > 0) | ((wanting < -200 * epsilon() * jnp.abs(shared)) & (rank < _ENTERING))
 
     def move(state: tuple[Array, Array, Array, Array]) -> tuple[Array, Array, Array, Array]:
         target, free, attempt, _ = state

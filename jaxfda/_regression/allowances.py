@@ -99,14 +99,24 @@ def _ridge(gram: Array, allowances: Array) -> Float[Array, "p p"]:
     return contract("kj,kl->jl", half, half)
 
 
+def _deviations(slopes: Float[Array, "p m"], problem: Problem) -> Float[Array, "n m"]:
+    """The fitted quantiles before projection, less their mean."""
+    return contract(
+        "np,pm->nm", problem.z, slopes / jnp.sqrt(level_weights(problem.space.levels))[None]
+    )
+
+
+def _crosses(slopes: Float[Array, "p m"], problem: Problem) -> Bool[Array, ""]:
+    return jnp.any(jnp.diff(problem.mean[None] + _deviations(slopes, problem)) < 0)
+
+
 def _projection_gain(slopes: Float[Array, "p m"], problem: Problem) -> Float[Array, ""]:
     """The change in the mean squared distance that comes from projecting the fitted quantiles."""
-    widths = level_weights(problem.space.levels)
-    deviations = contract("np,pm->nm", problem.z, slopes / jnp.sqrt(widths)[None])
+    deviations = _deviations(slopes, problem)
     fitted = problem.mean[None] + deviations
     moves = problem.space.project(fitted) - fitted
     change = moves * (moves + 2 * (deviations - problem.quantiles))
-    return contract("n,nm,m->", problem.weights, change, widths)
+    return contract("n,nm,m->", problem.weights, change, level_weights(problem.space.levels))
 
 
 def _evaluate(shares: Array, problem: Problem, moments: _Moments, projected: Array) -> Evaluation:
@@ -120,7 +130,7 @@ def _evaluate(shares: Array, problem: Problem, moments: _Moments, projected: Arr
     rest = jnp.eye(len(gram)) - contract("jk,kl->jl", gram, ridge)
     slopes, u = (contract("jk,km->jm", x, cross) for x in (ridge, rest))
     gain, pull = jax.lax.cond(
-        projected,
+        jax.lax.cond(projected, lambda: _crosses(slopes, problem), lambda: False),
         lambda: jax.value_and_grad(_projection_gain)(slopes, problem),
         lambda: (jnp.zeros(()), jnp.zeros_like(slopes)),
     )
