@@ -182,4 +182,5 @@ def test_neither_a_wild_reading_nor_a_long_rest_hides_dependence(rng):
         for x in (days, wild, resting)
     ]
     assert min(lengths) > 5
-    assert np.isnan(fda.change_point(Exceedance.from_samples(wild), KEY).p_value)
+    for scale in (1, 100):  # The second overflows.
+        assert not fda.change_point(Exceedance.from_samples(scale * wild), KEY).p_value < 0.05

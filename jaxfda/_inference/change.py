@@ -74,8 +74,9 @@ def change_point(
     distance from the typical curve of each part. The p-value comes from flipping the signs of the
     residuals in blocks of time, whose length is chosen from the data, and searching again.
 
-    A gradual trend also gives a small p-value, and a change near its middle. To tell the two apart,
-    give `global_frechet` both the time and a column for coming after the change.
+    A gradual trend also gives a small p-value, and a change near its middle. To compare the two,
+    give `global_frechet` both the time and a column for coming after the change. That column's
+    p-value will be too small, since its date was chosen from the data.
 
     Args:
         exceedances: The distributions. NaN ones are left out, with a warning.
