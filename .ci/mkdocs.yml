@@ -25,6 +25,7 @@ nav:
   - data.md
   - expectiles.md
   - tail-benchmarks.md
+  - effects.md
   - uncertainty.md
   - own-estimator.md
   - monte-carlo.md

@@ -43,7 +43,7 @@ from ._smoothing.bandwidth import loo_error, select_bandwidth
 from ._smoothing.denoise import denoise
 from ._smoothing.smoothing import smooth
 
-__version__ = "0.4.0"
+__version__ = "0.5.0"
 
 __all__ = [
     "Backtest",

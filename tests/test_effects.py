@@ -118,6 +118,8 @@ def test_what_effects_cannot_say(rng):
         fda.global_frechet(x, laws, strata=np.arange(40) % 4, groups=np.ones(40))
     with pytest.raises(ValueError, match="`strata` is missing"):
         fda.global_frechet(x, laws, strata=[None] + ["a"] * 39)
+    with pytest.warns(fda.JaxfdaWarning, match="'North', 'north', which are kept apart"):
+        fda.global_frechet(x, laws, strata=["North"] + ["north"] * 39)
     with pytest.warns(fda.JaxfdaWarning, match=r"infinite for term 'x\[T.rare\]'"):
         found = fda.effects(fda.global_frechet(["rare"] + ["common"] * 39, laws), KEY)
     assert np.isinf(found.upper[1]).all() and np.isfinite(found.upper[0]).all()

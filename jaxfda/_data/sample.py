@@ -32,6 +32,7 @@ from .labels import Labels, factorise, group_codes
 from .pairing import companion, groups_of, labels_of, ordered_categories
 from .resampling import Resampling
 from .series import Series, read_series, read_times
+from .tables import warn_of_lookalikes
 
 _MOST_SCORED = 2048
 
@@ -206,7 +207,10 @@ def read_sample(labels: Labels, table: Any, design: Design, complete: AnyArray) 
         weights = where((abs(times) < np.inf).all(), sample.weights, np.nan)
         return dataclasses.replace(sample, weights=weights, series=series, crossed=crossed)
     if design.strata is not None:
-        strata = factorise(companion(design.strata, table, labels, "strata"), count, "strata")[0]
+        strata, names = factorise(
+            companion(design.strata, table, labels, "strata"), count, "strata"
+        )
+        warn_of_lookalikes(names, design.strata if isinstance(design.strata, str) else "strata")
         # Surveys number their clusters afresh in each stratum.
         groups = group_codes(strata * count + groups, count)
         sample = dataclasses.replace(sample, groups=groups, strata=strata.astype(np.int32))

@@ -120,7 +120,7 @@ def _projection_gain(slopes: Float[Array, "p m"], problem: Problem) -> Float[Arr
 
 
 def _evaluate(shares: Array, problem: Problem, moments: _Moments, projected: Array) -> Evaluation:
-    """The loss, its gradient, and its Hessian before projection.
+    """The loss, its gradient, and its Hessian but for the projection's own curvature.
 
     With A = (G + diag(1/λ))⁻¹ and R = I − GA, the slopes are Ac, and they leave u = Rc of c.
     Raising λⱼ moves the slopes along R′eⱼuⱼ.
@@ -134,18 +134,17 @@ def _evaluate(shares: Array, problem: Problem, moments: _Moments, projected: Arr
         lambda: jax.value_and_grad(_projection_gain)(slopes, problem),
         lambda: (jnp.zeros(()), jnp.zeros_like(slopes)),
     )
-    products = contract("jm,km->jk", u, u)
-    shrunk, turned = contract("jk,kl->jl", rest, gram), contract("jk,kl->jl", rest, products)
-    gradient = jnp.sum(rest * (contract("jm,km->jk", u, pull) - 2 * products), 1)
-    gauss_newton = 2 * contract("jk,lk->jl", shrunk, rest) * products
-    curvatures = {
-        "hessian": gauss_newton + 2 * shrunk * (turned + turned.T),
-        "stand_in": 3 * gauss_newton,
-    }
+    shrunk = contract("jk,kl->jl", rest, gram)
+    turned = contract("jk,km,lm->jl", rest, pull - 2 * u, u)
+    gauss_newton = 2 * contract("jk,lk->jl", shrunk, rest) * contract("jm,km->jk", u, u)
+    hessian = gauss_newton - shrunk * (turned + turned.T)
+    # For uncorrelated covariates and no projection, the Hessian is three times Gauss and Newton's.
+    stand_in = 3 * gauss_newton + jnp.diag(jnp.maximum(jnp.diagonal(hessian - 3 * gauss_newton), 0))
     # The loss cancels against the total variance, so that sets its rounding.
     loss = 16 * square - jnp.sum(slopes * (cross + u)) + gain
-    curvatures = {name: problem.averaged(problem.averaged(x).T) for name, x in curvatures.items()}
-    return loss, problem.averaged(gradient[:, None])[:, 0], curvatures
+    hessian, stand_in = (problem.averaged(problem.averaged(x).T) for x in (hessian, stand_in))
+    gradient = problem.averaged(jnp.diagonal(turned)[:, None])[:, 0]
+    return loss, gradient, {"hessian": hessian, "stand_in": stand_in}
 
 
 class Path(NamedTuple):
