@@ -59,8 +59,9 @@ def survey(key, count, trend="line"):
 
 
 def judged(band, truth):
-    """Whether it covers; and the share of it that is infinite."""
-    return jnp.all((band.lower <= truth) & (truth <= band.upper)), jnp.isinf(band.upper).mean()
+    """Whether it nowhere excludes the truth; and the share of entries with no finite band."""
+    misses = (truth < band.lower) | (truth > band.upper)
+    return ~misses.any(), 1 - jnp.isfinite(band.upper).mean()
 
 
 def frechet_band(keys, count, draw=people, trend="line", local=False, bandwidth=None, **options):

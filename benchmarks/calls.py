@@ -35,8 +35,8 @@ def make(kind, extra=0):
     return fda.Curves.from_grid(values, times), x
 
 
-def fit(curves, x):
-    return fda.global_frechet(x, fda.exceedance(curves))
+def fit(curves, x, **design):
+    return fda.global_frechet(x, fda.exceedance(curves), **design)
 
 
 def complete(curves):
@@ -77,6 +77,12 @@ CALLS = {
         fda.bootstrap_band(fit(c, x), lambda f: f.predict(U).time_above(0), KEY).upper
     ),
     "frechet_test": lambda c, x: fda.frechet_test(fit(c, x), KEY).statistic,
+    "effects": lambda c, x: fda.effects(fit(c, x), KEY, thresholds=U).upper,
+    "effects, with order": lambda c, x: fda.effects(fit(c, x, order=x), KEY, thresholds=U).upper,
+    "change_point": lambda c, x: fda.change_point(fda.exceedance(c), KEY).statistic,
+    "select_covariates": lambda c, x: (
+        fda.select_covariates(np.cos(np.outer(x, np.arange(1, 9))), fda.exceedance(c)).allowances
+    ),
     "conformal_radius": lambda c, x: fda.conformal_radius(
         fit(c[::2], x[::2]), x[1::2], fda.exceedance(c[1::2])
     ),

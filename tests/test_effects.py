@@ -102,6 +102,18 @@ def test_effects_transform_and_differentiate(rng, x64):
     assert_allclose(both[1], 2 * both[0])
 
 
+def test_a_slope_within_clusters_needs_no_variation_between_them(rng):
+    table = pd.DataFrame({"x": rng.normal(size=60), "site": np.repeat(list("abcdefghij"), 6)})
+    y = rng.normal(size=60)
+    fit = fda.global_frechet(table, points(y), groups="site", formula="x + site")
+    with pytest.warns(fda.JaxfdaWarning, match="infinite for terms 'Intercept', 'site"):
+        found = fda.effects(fit, KEY, levels=0.5)
+    design = np.c_[table.x, pd.get_dummies(table.site)].astype(float)
+    with np.errstate(all="ignore"):
+        expected = sandwich(design, y, np.ones(60), table.site.factorize()[0])[1, 0]
+    assert_allclose(found.standard_error[1], expected, 1e-4)
+
+
 def test_what_effects_cannot_say(rng):
     x, laws = rng.normal(size=40), points(rng.normal(size=40))
     with pytest.raises(TypeError, match="local fit has no coefficients"):

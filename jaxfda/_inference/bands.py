@@ -3,14 +3,14 @@
 import functools
 import math
 from collections.abc import Callable
-from typing import NamedTuple, TypeVar
+from typing import TypeVar
 
 import equinox as eqx
 import jax
 import jax.flatten_util
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, Int, PRNGKeyArray, PyTree
+from jaxtyping import Array, Int, PRNGKeyArray, PyTree
 
 from .._checks.arguments import as_count, as_key, as_numbers, as_scalar, as_share
 from .._checks.messages import warn
@@ -19,21 +19,18 @@ from .._checks.types import Frame, Numbers
 from .._data.resampling import Resampling
 from .._data.sample import check_clusters
 from .._data.tables import frame_of
-from .._math.arithmetic import choose, contract, ratio, root
-from .._math.student import critical_value, normal_tail
+from .._math.arithmetic import choose
 from .._regression.fit import Fit
-from .._runtime.arrays import AnyArray, as_working, epsilon, known, to_jax
+from .._runtime.arrays import AnyArray, as_working, known, to_jax
 from .._runtime.batches import Batches
 from .._runtime.compiling import compiled
 from .doubts import doubt_of_few_groups
+from .edges import ROUGH, Edges, find_edges
 from .monte_carlo import replicate
 
 AnyFit = TypeVar("AnyFit", bound=Fit)
 
 _FEW_DEGREES = 5
-_ROUGH = 96  # Replicates with squared factors, which stray about twice as far.
-_MIXED = 256  # Replicates from which the entries' correlation is taken.
-_FURTHEST = 5.0  # Past so many standard errors, the widening for few degrees grows no more.
 
 
 class Band(eqx.Module):
@@ -43,7 +40,7 @@ class Band(eqx.Module):
         estimate: The statistic of the fit itself.
         lower: The band's lower edge.
         upper: Its upper edge.
-        standard_error: The estimate's standard error.
+        standard_error: The estimate's standard error; for a fit that smooths, its refit's.
         failed: How many replicates gave NaN where the estimate did not.
     """
 
@@ -127,7 +124,7 @@ def bootstrap_band(
         lambda leaf: to_jax(as_working(as_numbers(leaf, "statistic"))), statistic(fit)
     )
 
-    def edges(resampling: Resampling) -> _Edges:
+    def edges(resampling: Resampling) -> Edges:
         def refitted(index: Array) -> PyTree:
             # The sample itself comes first and then the jackknife, so one compilation serves all.
             draw = index.astype(jnp.int32) - 1 - resampling.sets
@@ -136,9 +133,9 @@ def bootstrap_band(
             factors = jnp.where(draw < 0, resampling.jackknife(draw + resampling.sets), drawn)
             return statistic(fit.refit_for_band(factors))
 
-        draws = replicate(Batches(refitted, 1 + resampling.sets + replicates + _ROUGH))
+        draws = replicate(Batches(refitted, 1 + resampling.sets + replicates + ROUGH))
         options = {"simultaneous": simultaneous, "smooth": fit.is_smooth}
-        return _edges(estimate, draws, resampling, as_working(chance), key, **options)
+        return find_edges(estimate, draws, resampling, as_working(chance), key, **options)
 
     band, degrees = _widest(estimate, [edges(to_jax(r)) for r in fit.sample.resamplings()])
     if (found := known((band.failed, degrees))) is not None:
@@ -152,120 +149,13 @@ def draws_needed(confidence: AnyArray) -> int:
     return 1 if chance is None else math.ceil(float(chance) / (1 - float(chance)) - 1e-4)
 
 
-class _Edges(NamedTuple):
-    """A band for the statistic's entries, all in one row."""
-
-    lower: Float[Array, " entries"]
-    upper: Float[Array, " entries"]
-    error: Float[Array, " entries"]
-    degrees: Float[Array, " entries"]
-    """NaN for an entry that never moves, and zero for one that the data cannot support."""
-    failed: Int[Array, " entries"]
-
-
 @compiled
-def _edges(
-    estimate: PyTree,
-    draws: PyTree,
-    resampling: Resampling,
-    confidence: Array,
-    key: Array,
-    *,
-    simultaneous: bool,
-    smooth: bool,
-) -> _Edges:
-    own, sets = jax.flatten_util.ravel_pytree(estimate)[0], resampling.sets
-    draws = jax.vmap(lambda draw: jax.flatten_util.ravel_pytree(draw)[0])(draws)
-    draws, rough = jnp.split(draws, [len(draws) - _ROUGH])
-    supported = jnp.isfinite(own) & jnp.isfinite(draws[: 1 + sets]).all(0)
-    centre = jnp.where(supported, draws[0], 0)
-    deviations = jnp.where(supported[None], draws[1:] - centre[None], 0)
-    failed = ~jnp.isfinite(deviations[sets:])
-    deviations = jnp.where(jnp.isfinite(deviations), deviations, 0)
-    unit = jax.lax.stop_gradient(jnp.abs(deviations).max(0))  # Fourth powers must not underflow.
-    influence, drawn = jnp.split(deviations * ratio(1, unit)[None], [sets])
-
-    spread = root(ratio(jnp.sum(drawn**2, 0), jnp.sum(~failed, 0)))
-    sizes = jnp.where(failed, jnp.inf, jnp.abs(drawn) * ratio(1, spread)[None])
-    moves = jnp.abs(deviations[sets:]) > _rounding(estimate)[None]
-    moving = (moves | failed).mean(0)
-    critical = _critical(sizes, moving > 0.5, confidence, simultaneous)
-    # With few clusters the replicates' tails are too light, so normal ones set a floor.
-    normal = _normal_like(jnp.where(moving[None] > 0.5, drawn[:_MIXED], 0), key, len(drawn))
-    critical = jnp.maximum(critical, _critical(normal, moving > 0.5, confidence, simultaneous))
-    if resampling.strata is None:
-        error, degrees = _jackknife(influence, resampling.filled_sets())
-        if smooth:
-            spread = jnp.maximum(spread * jnp.sqrt(1 + 2 / jnp.maximum(degrees - 2, 1)), error)
-    else:
-        degrees = jnp.full_like(spread, resampling.degrees())
-    error = spread * unit * jnp.sqrt(resampling.inflation) / resampling.bootstrap_scale
-
-    finite = jnp.nan_to_num(critical, posinf=0)
-    student = critical_value(normal_tail(jnp.clip(finite, 1e-2, _FURTHEST)), degrees)
-    margin = student * jnp.maximum(finite / _FURTHEST, 1) * error
-    margin = jnp.where(supported & (critical < jnp.inf), margin, jnp.inf)
-    # An entry that rests at a bound, as no time above a threshold does, hides its spread. The rough
-    # replicates show how far it could move off.
-    rough = jnp.where(jnp.isfinite(rough) & (moving < 0.9)[None], rough, own[None])
-    ends = jnp.minimum(centre - margin, rough.min(0)), jnp.maximum(centre + margin, rough.max(0))
-    ends = jnp.minimum(ends[0], own), jnp.maximum(ends[1], own)
-    degrees = jnp.where(supported, jnp.where(unit > 0, degrees, jnp.nan), 0)
-    valid = jnp.isfinite(own + confidence) & (resampling.degrees() > 0)
-    found = *ends, jnp.where(supported, error, jnp.inf), degrees
-    failures = jnp.full(own.shape, failed.any(1).sum())
-    return _Edges(*(jnp.where(valid, x, jnp.nan) for x in found), failed=failures)
-
-
-def _critical(
-    sizes: Float[Array, "draws entries"], moving: Array, confidence: Array, simultaneous: bool
-) -> Float[Array, " entries"]:
-    """How many standard deviations the replicates stay within, with this chance."""
-    rank = jnp.ceil(confidence * (len(sizes) + 1) - 1e-3).astype(jnp.int32)
-    if not simultaneous:
-        return jnp.sort(sizes, 0)[rank - 1]
-    # An entry that mostly stays put, but for rounding, makes rare moves that are huge beside its
-    # spread. It must not set the critical value of the others.
-    counted = jnp.where(moving[None] | (sizes == jnp.inf), sizes, 0)
-    return jnp.where(moving, *jnp.sort(jnp.stack([counted.max(1), sizes.max(1)], 1), 0)[rank - 1])
-
-
-def _normal_like(drawn: Float[Array, "some entries"], key: Array, count: int) -> Array:
-    """The sizes of `count` standard normal draws, correlated as these replicates are."""
-    columns = drawn * ratio(1, root(jnp.sum(drawn**2, 0)))[None]
-    return jnp.abs(contract("ds,se->de", jax.random.normal(key, (count, len(drawn))), columns))
-
-
-def _jackknife(influence: Float[Array, "sets entries"], filled: Array) -> tuple[Array, Array]:
-    """The jackknife's standard errors, and Satterthwaite's degrees of freedom for them."""
-    real, count = filled[:, None], filled.sum()
-    mean = jnp.sum(influence * real, 0, keepdims=True) / count
-    squares = jnp.where(real, influence - mean, 0) ** 2
-    variance = squares.sum(0)
-    degrees = ratio(2 * variance**2, jnp.sum(squares**2, 0) - variance**2 / count, jnp.inf)
-    # That is too hopeful when the few clusters that matter happen to lie close to the fit. So it is
-    # kept under about the number that matter, less the two that a line through them uses up.
-    degrees = jnp.minimum(degrees, ratio(root(squares).sum(0) ** 2, variance, jnp.inf) - 2)
-    return root(variance * (count - 1) / count), jnp.maximum(jnp.minimum(degrees, count - 1), 2)
-
-
-@compiled
-def _widest(estimate: PyTree, choices: list[_Edges]) -> tuple[Band, Array]:
+def _widest(estimate: PyTree, choices: list[Edges]) -> tuple[Band, Array]:
     """The band, and each entry's degrees of freedom."""
     edges = functools.reduce(lambda a, b: choose(a.upper >= b.upper, a, b), choices)
     unflatten = jax.flatten_util.ravel_pytree(estimate)[1]
     lower, upper, error = map(unflatten, (edges.lower, edges.upper, edges.error))
     return Band(estimate, lower, upper, error, edges.failed.max()), edges.degrees
-
-
-def _rounding(estimate: PyTree) -> Array:
-    """For each entry, a move that could be rounding, judged by its array's typical size."""
-
-    def of_array(array: Array) -> Array:
-        size = jnp.abs(jax.lax.stop_gradient(array))
-        return 8 * epsilon() * jnp.maximum(size, jnp.nanmean(size))
-
-    return jax.flatten_util.ravel_pytree(jax.tree.map(of_array, estimate))[0]
 
 
 def _warn_of_doubts(fit: Fit, replicates: int, failed: int, degrees: np.ndarray) -> None:

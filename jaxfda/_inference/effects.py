@@ -24,6 +24,7 @@ from .._runtime.arrays import as_working, known, to_jax
 from .._runtime.compiling import compiled
 
 _DEFAULT_LEVELS = 0.1, 0.5, 0.9
+_DEGREES_ALWAYS_ENOUGH = 4  # With a term for each cluster, others can still be estimated.
 _DRAWS = 8192
 _COLUMNS = "estimate", "standard_error", "lower", "upper", "p_value"
 
@@ -129,7 +130,7 @@ def effects(
         raise ValueError(f"`{kind}s` must be a number or a vector, but has shape {at.shape}.")
     chance = as_working(as_scalar(as_share(confidence, "confidence"), "confidence"))
     terms, key, at = ("Intercept", *fit.covariates.terms), as_key(key), at.reshape(-1)
-    check_clusters(fit.sample, len(terms) if fit.sample.count_groups() < fit.size else 1)
+    check_clusters(fit.sample, min(len(terms), _DEGREES_ALWAYS_ENOUGH))
     with renaming("u", "thresholds"), renaming("q", "levels"):
         ask = fit.exceedances.quantile if thresholds is None else fit.exceedances.time_above
         responses = fit.sample.fitted_to(ask(at))

@@ -26,6 +26,7 @@ from .frechet_fit import LinearSmoother
 
 _BLOCK = 256
 _TILE = 32
+_SPARE = 3  # Curves beyond those that a band's quadratic needs, by which to judge its noise.
 
 
 class _Blocks(NamedTuple):
@@ -96,7 +97,7 @@ class LocalLinear(LinearSmoother):
             return contract("kb,bm->km", line.weights(kernel, offsets), responses), inside
 
         fitted, inside = summed(average, with_responses=True)
-        return fitted, line.unbiased & (inside > regressors), line.identified
+        return fitted, line.unbiased & (inside > regressors + _SPARE * self.curved), line.identified
 
     def _block_size(self, count: int) -> int:
         """A kernel with no edge reaches every curve, and a GPU is quicker not to look."""
