@@ -127,16 +127,22 @@ def censoring(replicates=20):
 
 
 def bands(replicates=30):
-    """How often 95% pointwise bands cover the true 0.9 expectile, from 300 curves."""
-    covered = []
-    for rng in map(np.random.default_rng, range(replicates)):
-        (x, trend, scale), (new, centre, unit) = design(rng, 300), design(rng, 30)
-        fit = fda.expectile_regression(x, trend + scale * rng.normal(size=300), 0.9)
-        options = {"replicates": 199, "simultaneous": False}
-        band = fda.bootstrap_band(fit, lambda f, x=new: f.predict(x), jax.random.key(0), **options)
-        truth = centre + NORMAL_EXPECTILES[0.9] * unit
-        covered.append((band.lower <= truth) & (truth <= band.upper))
-    print(f"\nBands covered {np.mean(covered):.1%} of the time.")
+    """How often 95% pointwise bands cover the true 0.9 expectile and quantile, from 300 curves."""
+    options = {"replicates": 99, "simultaneous": False}
+    header("At level 0.9", "Covered")
+    for name, regress, tail in (
+        ("expectile", fda.expectile_regression, NORMAL_EXPECTILES[0.9]),
+        ("quantile", fda.quantile_regression, stats.norm.ppf(0.9)),
+    ):
+        covered = []
+        for rng in map(np.random.default_rng, range(replicates)):
+            (x, trend, scale), (new, centre, unit) = design(rng, 300), design(rng, 30)
+            fit, truth = regress(x, trend + scale * rng.normal(size=300), 0.9), centre + tail * unit
+            band = fda.bootstrap_band(
+                fit, lambda f, x=new: f.predict(x), jax.random.key(0), **options
+            )
+            covered.append(np.mean((band.lower <= truth) & (truth <= band.upper)))
+        row(name, f"{np.mean(covered):.1%} ± {np.std(covered) / replicates**0.5:.1%}")
 
 
 if __name__ == "__main__":

@@ -129,7 +129,9 @@ def bootstrap_band(
             # The sample itself comes first and then the jackknife, so one compilation serves all.
             draw = index.astype(jnp.int32) - 1 - resampling.sets
             drawn = resampling.bootstrap(jax.random.fold_in(key, draw))
-            drawn = jnp.where(draw < replicates, drawn, drawn ** (2 / resampling.bootstrap_scale))
+            drawn = jnp.where(
+                draw < replicates, drawn, drawn ** round(2 / resampling.bootstrap_scale)
+            )
             factors = jnp.where(draw < 0, resampling.jackknife(draw + resampling.sets), drawn)
             return statistic(fit.refit_for_band(factors))
 

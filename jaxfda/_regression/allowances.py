@@ -17,7 +17,7 @@ from .._math.arithmetic import contract, ratio, root, weighted_mean
 from .._math.descent import Evaluation
 from .._math.least_squares import inverse, rank_tolerance
 from .._math.simplex_newton import minimise_on_simplex
-from .._runtime.compiling import compiled
+from .._runtime.compiling import compiled, either
 from .frechet_data import FrechetData, QuantileSpace
 
 FOLDS = 10
@@ -106,8 +106,8 @@ def _deviations(slopes: Float[Array, "p m"], problem: Problem) -> Float[Array, "
     )
 
 
-def _crosses(slopes: Float[Array, "p m"], problem: Problem) -> Bool[Array, ""]:
-    return jnp.any(jnp.diff(problem.mean[None] + _deviations(slopes, problem)) < 0)
+def _is_monotone(slopes: Float[Array, "p m"], problem: Problem) -> Bool[Array, ""]:
+    return jnp.all(jnp.diff(problem.mean[None] + _deviations(slopes, problem)) >= 0)
 
 
 def _projection_gain(slopes: Float[Array, "p m"], problem: Problem) -> Float[Array, ""]:
@@ -129,10 +129,10 @@ def _evaluate(shares: Array, problem: Problem, moments: _Moments, projected: Arr
     ridge = _ridge(gram, problem.spread(shares))
     rest = jnp.eye(len(gram)) - contract("jk,kl->jl", gram, ridge)
     slopes, u = (contract("jk,km->jm", x, cross) for x in (ridge, rest))
-    gain, pull = jax.lax.cond(
-        jax.lax.cond(projected, lambda: _crosses(slopes, problem), lambda: False),
-        lambda: jax.value_and_grad(_projection_gain)(slopes, problem),
+    gain, pull = either(
+        either(~projected, lambda: jnp.array(True), lambda: _is_monotone(slopes, problem)),
         lambda: (jnp.zeros(()), jnp.zeros_like(slopes)),
+        lambda: jax.value_and_grad(_projection_gain)(slopes, problem),
     )
     shrunk = contract("jk,kl->jl", rest, gram)
     turned = contract("jk,km,lm->jl", rest, pull - 2 * u, u)
@@ -180,7 +180,7 @@ def _path(fold: Array, problem: Problem, totals: Array) -> Path:
     def advance(shares: Array, total: Array) -> tuple[Array, Any]:
         # A fold only says which covariates to refit, and for that it goes without the projection.
         def stage(index: Array, state: tuple[Array, Any]) -> tuple[Array, Any]:
-            return solve(state[0], (total, index == 1))
+            return solve(state[0], (total, jnp.equal(index, 1)))
 
         shares, found = jax.lax.fori_loop(0, 1 + (fold < 0), stage, (shares, (shares, False)))
         chosen = problem.spread(shares) > 0
