@@ -289,3 +289,17 @@ def test_every_member_is_tuned_when_only_some_rows_are(rng):
     assert excess_loss(many, centre, unit) < excess_loss(few, centre, unit)
     lopsided = fda.quantile_regression(x, y, 0.9, groups=np.arange(len(x)) == 0)
     assert np.isfinite(lopsided.predict(new)).all()
+
+
+def test_a_bands_replicates_move_the_scale_and_need_curves_in_the_tail(rng):
+    curves = rng.normal(size=(200, 1)) * np.ones(8)
+    y = np.exp(curves[:, 0] / 2) * rng.normal(size=200)
+    fit, new = fda.quantile_regression(curves, y, [0.1, 0.9, 0.99]), np.ones((1, 8)) * 1.5
+    # More weight on the large errors on the right, and on the small ones on the left.
+    tilt = np.where((curves[:, 0] > 0) == (abs(y) > 0.7 * np.exp(curves[:, 0] / 2)), 3.0, 0.3)
+    tilt = np.pad(tilt, (0, len(fit.sample.weights) - 200), constant_values=1)
+    own, tilted = (fit.refit_for_band(jnp.asarray(x)) for x in (np.ones_like(tilt), tilt))
+    scales = [x.forecast(*x.read(new, None, None, ())[1:]).scale for x in (own, tilted)]
+    assert scales[1] > 1.2 * scales[0]
+    with pytest.warns(fda.JaxfdaWarning):
+        assert np.isnan(own.predict(new))[0].tolist() == [False, False, True]

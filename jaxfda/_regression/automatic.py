@@ -22,7 +22,7 @@ from .._runtime.compiling import compiled, compiled_if_traced
 from .._runtime.tracing import Portable
 from .censoring import completed, draws
 from .features import Features, Standard, squashed
-from .learning import FOLDS, Learnt, Rows, learn
+from .learning import FOLDS, Learnt, Rows, learn, scale_steps
 from .local_errors import Errors
 from .location_scale import Points, Trend, robust_precisions, scale_design, scale_of
 from .losses import MOST_LEVELS_SCORED, Level, scored_levels, scored_loss
@@ -135,6 +135,20 @@ def fit_members(tuning: Tuning, data: Observations, weights: Array, trust: Any =
     rows, members = _rows(tuning, data, weights), (np.arange(FOLDS), tuning.members)
     shared = rows, tuning.landmarks, tuning.response.edge, as_working(trust)
     return _pool(rows, *map_chunks(_fit, members, *shared, cost=_ALONE))
+
+
+@compiled
+def with_scale_refitted(
+    tuning: Tuning, fitted: Fitted, data: Observations, weights: Array
+) -> Tuning:
+    """With every member's scale moved as the held-out errors ask, under these weights."""
+    rows, members, edge = _rows(tuning, data, weights), tuning.members, tuning.response.edge
+    pilots = jax.vmap(lambda pilot: pilot(_pilots(tuning.landmarks), rows.points))(members.pilot)
+    trend, start = pilots.mean(0), members.scale.mean(0)
+    improve = scale_steps(rows, rows.weights, tuning.features, edge)
+    y = trend + fitted.held_out * fitted.scale
+    found = jax.lax.fori_loop(0, 3, lambda _, scale: improve(scale, trend, y), start)
+    return tuning._replace(members=members._replace(scale=members.scale + (found - start)[None]))
 
 
 def _scale(learnt: Learnt, points: Points, trend: Array, edge: Array) -> Float[Array, " n"]:

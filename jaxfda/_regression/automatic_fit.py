@@ -24,6 +24,7 @@ from .automatic import (
     near_best,
     over_rows,
     tune_and_fit,
+    with_scale_refitted,
 )
 from .censoring import warn_if_out_of_reach
 from .features import check_count
@@ -35,7 +36,7 @@ from .tail_fit import ExpectileFit, Forecast, Selection
 
 _SMALL_BATCH = 32
 _MOST_EXPLAINED = 256
-_UNDERSMOOTHING = 9.0
+_UNDERSMOOTHING = 9.0  # What a band divides the ridge penalty by.
 
 
 class AutomaticFit(ExpectileFit):
@@ -49,6 +50,11 @@ class AutomaticFit(ExpectileFit):
     def bandwidth(self) -> Float[Array, ""]:
         return to_jax(self.model.bandwidth)
 
+    @property
+    def is_smooth(self) -> bool:
+        """Its quantiles are read off a smooth law, so they do not jump."""
+        return True
+
     def held_out_losses(self, rows: Int[Array, " k"]) -> Float[Array, " k"]:
         return over_rows(held_out_loss, rows, self.model, self.sample)[:, 0]
 
@@ -57,22 +63,22 @@ class AutomaticFit(ExpectileFit):
 
     def refit(self, sample: Sample) -> Self:
         """The metrics, scales and bandwidth are kept. The trends and errors are fitted again."""
-        return self._refit(sample, 1.0, self.model.levels)
+        return self._refit(sample, self.model, 1.0)
 
     def refit_for_band(self, factors: Float[Array, " n"]) -> Self:
-        """With far less shrinkage of the trend, at the levels that enough curves lie beyond."""
-        levels, size = self.model.levels, effective_size(self.sample.weights)
-        supported = size >= self.size_needed(factors)
-        levels = Level(*(jnp.where(supported, side, jnp.nan) for side in levels))
-        return self._refit(self.multiplied(factors), _UNDERSMOOTHING, levels)
+        """With the scale refitted too, and far less shrinkage of the trend."""
+        model, sample = self.model, self.multiplied(factors)
+        supported = effective_size(self.sample.weights) >= self.size_needed(factors)
+        levels = Level(*(jnp.where(supported, side, jnp.nan) for side in model.levels))
+        data = self.observed.less(self.trends), sample.weights
+        tuning = with_scale_refitted(model.tuning, model.fitted, *data)
+        model = dataclasses.replace(model, tuning=tuning, levels=levels)
+        return self._refit(sample, model, _UNDERSMOOTHING)
 
-    def _refit(self, sample: Sample, trust: float, levels: Level) -> Self:
+    def _refit(self, sample: Sample, model: AutomaticModel, trust: float) -> Self:
         fit = super().refit(sample)
-        fitted = fit_members(
-            self.model.tuning, fit.observed.less(fit.trends), sample.weights, trust
-        )
-        model = dataclasses.replace(self.model, fitted=fitted, levels=levels)
-        return dataclasses.replace(fit, model=model)
+        fitted = fit_members(model.tuning, fit.observed.less(fit.trends), sample.weights, trust)
+        return dataclasses.replace(fit, model=dataclasses.replace(model, fitted=fitted))
 
     def forecast(self, inputs: Inputs, shift: Array) -> Forecast:
         # Small batches share one program, so they compile once and round alike.

@@ -102,7 +102,7 @@ def learn(
     weights = jnp.where(rows.groups % FOLDS == fold, 0, rows.weights)
     numbers = rows.groups - (rows.groups + FOLDS - 1 - fold) // FOLDS
     count, size, levels = weights.sum(), len(features.prior), scored_levels(levels)
-    improve_scale = _scale_steps(rows, weights, features, edge)
+    improve_scale = scale_steps(rows, weights, features, edge)
 
     def advance(state: _State, step: Array) -> tuple[_State, None]:
         scale = scale_of(scale_design(rows.points, state.fitted, edge), state.learnt.scale)
@@ -169,7 +169,7 @@ def _better_tails(
     return tails - gradient / jnp.maximum(jnp.maximum(curvature, jnp.abs(gradient)), 1e-30)
 
 
-def _scale_steps(
+def scale_steps(
     rows: Rows, weights: Array, features: Features, edge: Array
 ) -> Callable[[Array, Array, Array], Array]:
     """A function that improves the scale's coefficients, by a step of Fisher scoring.
