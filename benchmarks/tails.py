@@ -126,7 +126,7 @@ def censoring(replicates=20):
         row(name, f"{share:.0%}", *(f"{x:.3f}" for x in biases))
 
 
-def bands(replicates=30):
+def bands(replicates=20):
     """How often 95% pointwise bands cover the true 0.9 expectile and quantile, from 300 curves."""
     options = {"replicates": 99, "simultaneous": False}
     header("At level 0.9", "Covered")

@@ -142,7 +142,7 @@ def select_covariates(
     found = map_chunks(paths, np.arange(-1, FOLDS), *fixed, cost=_ALONE)
     allowances, errors, converged, kept = _choose(found, problem, tried, rising)
     if len(stuck := flagged(~converged)):
-        warn(f"The allowances had not converged at {listing(take(tried, stuck), 'total')}.")
+        warn(f"The allowances had not converged at {listing(stuck, 'position')} of `totals`.")
     chosen = list(dict.fromkeys(sources[k] for k in flagged(kept)))
     refitted = _refit(x, exceedances, groups, chosen) if chosen else None
     numbers = to_jax((allowances, tried, errors, converged, kept))
