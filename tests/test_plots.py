@@ -109,6 +109,12 @@ def test_curves_of_dates_are_drawn_against_dates(ax):
     assert all(line.get_xdata()[1] == times[0] for line in ax.lines)
 
 
+def test_a_fan_reads_dates_from_text(ax):
+    days = pd.Series(["2024-03-02", "2024-03-01"], name="day")
+    fda.plot.expectile_fan(days, [[5], [2]], [0.5], ax=ax)
+    assert ax.get_xlabel() == "day" and ax.lines[0].get_xdata()[0] == np.datetime64("2024-03-01")
+
+
 def test_effects_against_the_threshold(ax, rng):
     batch = fda.Exceedance.from_samples(rng.normal(size=(40, 9)))
     fit = fda.global_frechet(pd.DataFrame({MARKUP: rng.random(40)}), batch)

@@ -48,7 +48,7 @@ class LocalFrechetFit(FrechetFit):
         return "too few curves or groups are within the bandwidth. Use a larger one"
 
     def refit_for_band(self, factors: Float[Array, " n"]) -> Self:
-        """A local quadratic in the same window, which has all but none of the line's bias.
+        """A local quadratic in the same window, which has almost none of the line's bias.
 
         Its replicates count the noise of that correction too (Calonico, Cattaneo and Farrell 2018).
         """

@@ -32,9 +32,9 @@ def name_of(column: Any, otherwise: str = "") -> str:
     return (otherwise, *names_of(column))[-1] if not is_table(column) else str(column.columns[-1])
 
 
-def on_axis(ax: "Axes", values: np.ndarray) -> np.ndarray:
+def on_axis(ax: "Axes", values: np.ndarray, *, times_only: bool = False) -> np.ndarray:
     """Horizontal positions. Dates get an axis of dates, and categories a tick each."""
-    if values.dtype == object and not isinstance(values[0], str):
+    if values.dtype.kind in "OUT" and (times_only or not isinstance(values[0], str)):
         times, _, dated = as_times(values, "x", "days", digits=False)
         values = as_dates(times, "days") if dated else times
     if values.dtype.kind == "M":

@@ -36,7 +36,7 @@ def expectile_fan(
         ax: Where to draw.
     """
     ax, name, levels = axes(ax), name_of(x), np.atleast_1d(np.asarray(levels))
-    x = on_axis(ax, np.asarray(as_utc_array(x, "x")))
+    x = on_axis(ax, np.asarray(as_utc_array(x, "x")), times_only=True)
     order, rising = np.argsort(x), np.argsort(levels)
     predictions = np.asarray(as_numbers(predictions, "predictions"))
     if predictions.shape != (len(x), len(levels)):
