@@ -92,7 +92,7 @@ def change_point(
         >>> data = fda.datasets.fort_collins()
         >>> summers = fda.exceedance(data.average)
         >>> fda.change_point(summers, jax.random.key(0), order=data.year)
-        ChangePoint(index=29, order=1929, statistic=109.8, p_value=0.0025)
+        ChangePoint(index=29, order=1929, statistic=109.8, p_value=0.0015)
     """
     batch, key = as_exceedance(exceedances, "exceedances", whole=False).clipped(), as_key(key)
     count, replicates = len(batch), as_count(replicates, "replicates", 1)

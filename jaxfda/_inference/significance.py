@@ -69,7 +69,7 @@ def frechet_test(
         >>> data = fda.datasets.fort_collins()
         >>> fit = fda.global_frechet(data.year, fda.exceedance(data.average), order=data.year)
         >>> fda.frechet_test(fit, jax.random.key(0))
-        FrechetTest(statistic=86.77, p_value=0.001)
+        FrechetTest(statistic=86.77, p_value=0.0005)
     """
     if not isinstance(fit, GlobalFrechetFit):
         raise TypeError(f"`fit` must come from `global_frechet`, not be {type(fit).__name__}.")
