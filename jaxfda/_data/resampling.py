@@ -1,12 +1,14 @@
 """Random and systematic changes to a sample, each of which treats a cluster of rows as one."""
 
-from typing import NamedTuple
+import functools
+from collections.abc import Iterable
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
-from .._math.arithmetic import ratio
+from .._math.arithmetic import choose, ratio
 
 _MOST_JACKKNIFE_SETS = 256
 _FAY = 0.5  # How far a survey's replicates move its weights. No weight then falls to zero.
@@ -88,3 +90,8 @@ class Resampling(NamedTuple):
             for x in (1.0, values)
         )
         return jnp.where(filled, values - ratio(sums, sizes), 0), sizes
+
+
+def widest(intervals: Iterable[Any]) -> Any:
+    """Entry by entry, whichever of the resamplings' results has the highest `upper` end."""
+    return functools.reduce(lambda a, b: choose(a.upper >= b.upper, a, b), intervals)

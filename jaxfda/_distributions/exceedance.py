@@ -94,8 +94,7 @@ class Exceedance(eqx.Module):
         count, length = array.shape
         grid = midpoints(length) if levels is None else _as_levels(levels, "levels")
         grid = one_each(grid, length, "levels", "quantile")
-        time = as_positive(in_curve_order(duration, labels, "duration"), "duration")
-        time, coverage = one_or_each(time, count, "duration"), np.ones(count)
+        time, coverage = _as_duration(duration, labels), np.ones(count)
         unordered = ~(grid[1:] > grid[:-1]).all() | (grid != grid).any()
         coverage = refuse(coverage, unordered, lambda _: "`levels` must increase.")
         array = as_working(array)
@@ -185,8 +184,7 @@ class Exceedance(eqx.Module):
         array, labels = _as_batch(shares, ids, "shares")
         if array.ndim != 2:
             raise ValueError(f"`shares` must have shape (n, m) or (m,), not {array.shape}.")
-        time = as_positive(in_curve_order(duration, labels, "duration"), "duration")
-        time = one_or_each(time, len(array), "duration")
+        time = _as_duration(duration, labels)
         law, present = read_table(array, thresholds, time, labels)
         return Exceedance(law, Observed(as_working(present * time), as_working(present)), labels)
 
@@ -376,6 +374,11 @@ def _as_batch(values: Any, ids: Any, name: str = "values") -> tuple[AnyArray, La
     if name == "values":
         check_resolved(array.reshape(len(array), -1), name, labels.name)
     return array, labels
+
+
+def _as_duration(duration: Any, labels: Labels) -> Float[AnyArray, " #n"]:
+    time = as_positive(in_curve_order(duration, labels, "duration"), "duration")
+    return one_or_each(time, len(labels), "duration")
 
 
 def _falls(quantiles: Float[Array, " m"]) -> Bool[Array, ""]:

@@ -1,6 +1,5 @@
 """Confidence bands for any statistic of a fit."""
 
-import functools
 import math
 from collections.abc import Callable
 from typing import TypeVar
@@ -16,10 +15,9 @@ from .._checks.arguments import as_count, as_key, as_numbers, as_scalar, as_shar
 from .._checks.messages import warn
 from .._checks.printing import table_text
 from .._checks.types import Frame, Numbers
-from .._data.resampling import Resampling
+from .._data.resampling import Resampling, widest
 from .._data.sample import check_clusters
 from .._data.tables import frame_of
-from .._math.arithmetic import choose
 from .._regression.fit import Fit
 from .._runtime.arrays import AnyArray, as_working, known, to_jax
 from .._runtime.batches import Batches
@@ -139,7 +137,7 @@ def bootstrap_band(
         options = {"simultaneous": simultaneous, "smooth": fit.is_smooth}
         return find_edges(estimate, draws, resampling, as_working(chance), key, **options)
 
-    band, degrees = _widest(estimate, [edges(to_jax(r)) for r in fit.sample.resamplings()])
+    band, degrees = _assemble(estimate, [edges(to_jax(r)) for r in fit.sample.resamplings()])
     if (found := known((band.failed, degrees))) is not None:
         _warn_of_doubts(fit, replicates, *found)
     return to_jax(band)
@@ -152,9 +150,9 @@ def draws_needed(confidence: AnyArray) -> int:
 
 
 @compiled
-def _widest(estimate: PyTree, choices: list[Edges]) -> tuple[Band, Array]:
+def _assemble(estimate: PyTree, choices: list[Edges]) -> tuple[Band, Array]:
     """The band, and each entry's degrees of freedom."""
-    edges = functools.reduce(lambda a, b: choose(a.upper >= b.upper, a, b), choices)
+    edges = widest(choices)
     unflatten = jax.flatten_util.ravel_pytree(estimate)[1]
     lower, upper, error = map(unflatten, (edges.lower, edges.upper, edges.error))
     return Band(estimate, lower, upper, error, edges.failed.max()), edges.degrees

@@ -11,15 +11,15 @@ from .._checks.messages import has_nan
 from .._checks.printing import fields_text
 from .._checks.types import Times
 from .._data.labels import Labels
-from .._data.pairing import companion, ordered_categories
+from .._data.pairing import companion
 from .._data.resampling import Resampling
-from .._data.sample import Sample
-from .._data.series import Series, read_series, read_times
+from .._data.sample import Design, read_sample
+from .._data.series import Series
 from .._distributions.exceedance import Exceedance, as_exceedance, choose_levels, tabulate
 from .._distributions.laws import level_weights
 from .._distributions.wasserstein import warn_of_missing
 from .._math.arithmetic import ratio, weighted_mean
-from .._runtime.arrays import AnyArray, as_working, epsilon, known, take, to_jax, where
+from .._runtime.arrays import AnyArray, as_working, epsilon, known, take, to_jax
 from .._runtime.batches import Batches
 from .._runtime.compiling import compiled
 from .._runtime.primitives import running_sum
@@ -97,18 +97,17 @@ def change_point(
     batch, key = as_exceedance(exceedances, "exceedances", whole=False).clipped(), as_key(key)
     count, replicates = len(batch), as_count(replicates, "replicates", 1)
     warn_of_missing(batch, "search for a change")
-    given = np.arange(count) if order is None else companion(order, None, batch.labels, "order")
-    times = read_times(given, count, ordered_categories(order, None))
-    rows, complete = np.arange(count, dtype=np.int32), ~has_nan(batch.observed.duration)
-    weights = as_working(where((abs(times) < np.inf).all(), where(complete, 1.0, 0.0), np.nan))
-    if (found := known((times, complete))) and len(np.unique(found[0][found[1]])) < _FEWEST_TIMES:
+    order = np.arange(count) if order is None else order
+    design = Design(groups=np.arange(count), order=order)  # Ids in parts imply no groups here.
+    sample = read_sample(batch.labels, None, design, ~has_nan(batch.observed.duration))
+    found = known((sample.series, sample.complete))
+    if found and (times := len(np.unique(found[0].place[found[1]]))) < _FEWEST_TIMES:
         raise ValueError(
             f"A change needs curves at {_FEWEST_TIMES} or more times, but there are too few: "
-            f"{len(np.unique(found[0][found[1]]))}."
+            f"{times}."
         )
     levels = choose_levels(None, batch)
     quantiles = tabulate(batch, levels)
-    sample = Sample(weights, as_working(rows), complete, (), series=read_series(times, rows)[0])
     sample = sample.padded(padded_length(quantiles, 0))
     index, statistic, negligible, residuals, resampling = to_jax(
         _search(sample.fitted_to(quantiles), as_working(levels), sample.weights, sample.series)
@@ -119,10 +118,10 @@ def change_point(
         return _gains(residuals * factors[None], resampling.weights).max()
 
     p_value = share_as_large(statistic, replicate(Batches(flipped, replicates)), negligible)
-    if known(times) is None:
-        return ChangePoint(index, statistic, to_jax(p_value), as_array(given, "order"), None)
-    labels = Labels(np.array(as_array(given, "order")), "given")
-    return ChangePoint(index, statistic, to_jax(p_value), None, labels)
+    given = as_array(companion(order, None, batch.labels, "order"), "order")
+    if known(given) is None:
+        return ChangePoint(index, statistic, to_jax(p_value), given, None)
+    return ChangePoint(index, statistic, to_jax(p_value), None, Labels(np.array(given), "given"))
 
 
 def _gains(totals: Float[Array, "m n"], sizes: Float[Array, " n"]) -> Float[Array, " n"]:

@@ -13,12 +13,12 @@ from .._checks.arguments import as_key, as_numbers, as_scalar, as_share
 from .._checks.messages import flagged, listing, renaming, warn
 from .._checks.printing import fields_text, table_text
 from .._checks.types import Frame, Numbers
-from .._data.resampling import Resampling
+from .._data.resampling import Resampling, widest
 from .._data.sample import check_clusters
 from .._data.tables import frame_of
-from .._math.arithmetic import choose, contract, extent, nearest_zero, ratio, root
+from .._math.arithmetic import contract, extent, nearest_zero, ratio, root
 from .._math.student import critical_value, normal_tail, two_sided_tail
-from .._regression.global_frechet import GlobalFrechetFit, centred_basis
+from .._regression.global_frechet import GlobalFrechetFit, centred_basis, check_global
 from .._regression.local_frechet import LocalFrechetFit
 from .._runtime.arrays import as_working, known, to_jax
 from .._runtime.compiling import compiled
@@ -120,7 +120,13 @@ def effects(
         >>> [round(100 * float(x[1, 0])) for x in (found.lower, found.estimate, found.upper)]
         [15, 26, 37]
     """
-    _check_global(fit)
+    if isinstance(fit, LocalFrechetFit):
+        raise TypeError(
+            "A local fit has no coefficients, so it has no `effects`. Use `global_frechet`, with a "
+            "`formula` such as 'bs(age, df=4)' for a curve; or put a `bootstrap_band` on the "
+            "difference of two predictions."
+        )
+    check_global(fit)
     if thresholds is not None and levels is not None:
         raise ValueError("Give `thresholds` or `levels`, not both.")
     kind = "level" if thresholds is None else "threshold"
@@ -146,17 +152,6 @@ def effects(
         )
     settings = terms, kind, simultaneous, fit.sample.cluster_name
     return to_jax(Effects(*found, as_working(at), chance, clusters, *settings))
-
-
-def _check_global(fit: object) -> None:
-    if isinstance(fit, LocalFrechetFit):
-        raise TypeError(
-            "A local fit has no coefficients, so it has no `effects`. Use `global_frechet`, with a "
-            "`formula` such as 'bs(age, df=4)' for a curve; or put a `bootstrap_band` on the "
-            "difference of two predictions."
-        )
-    if not isinstance(fit, GlobalFrechetFit):
-        raise TypeError(f"`fit` must come from `global_frechet`, not be {type(fit).__name__}.")
 
 
 class _Inference(NamedTuple):
@@ -211,12 +206,9 @@ def _effects(
         error = size * unit * root(jnp.sum(scores**2, 0))
         return _student(estimate, error, estimable, scores, 1.0 * degrees, confidence, key)
 
-    def cautious(row: tuple[Array, Array]) -> _Inference:
-        return functools.reduce(
-            lambda a, b: choose(a.upper >= b.upper, a, b), (infer(*row, r) for r in resamplings)
-        )
-
-    found = jax.lax.map(cautious, (terms, estimates))
+    found = jax.lax.map(
+        lambda row: widest(infer(*row, resampling=r) for r in resamplings), (terms, estimates)
+    )
     clusters = functools.reduce(jnp.minimum, (r.filled().sum() for r in resamplings))
     return jax.tree.map(lambda x: jnp.where(sound[None], x, jnp.nan), found), clusters
 

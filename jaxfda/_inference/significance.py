@@ -16,7 +16,7 @@ from .._data.sample import check_clusters
 from .._distributions.laws import level_weights
 from .._math.arithmetic import contract, ratio, root, weighted_mean
 from .._regression.frechet_data import FrechetData
-from .._regression.global_frechet import GlobalFrechetFit, centred_basis
+from .._regression.global_frechet import GlobalFrechetFit, centred_basis, check_global
 from .._runtime.arrays import epsilon, known, to_jax, where
 from .._runtime.batches import Batches
 from .._runtime.compiling import compiled
@@ -71,8 +71,7 @@ def frechet_test(
         >>> fda.frechet_test(fit, jax.random.key(0))
         FrechetTest(statistic=86.77, p_value=0.0005)
     """
-    if not isinstance(fit, GlobalFrechetFit):
-        raise TypeError(f"`fit` must come from `global_frechet`, not be {type(fit).__name__}.")
+    check_global(fit)
     tested = range(fit.data.x.shape[1]) if columns is None else fit.covariates.positions(columns)
     if not tested:
         raise ValueError(

@@ -23,7 +23,7 @@ from .frechet_data import FrechetData, QuantileSpace
 FOLDS = 10
 
 
-class Problem(NamedTuple):
+class Standardised(NamedTuple):
     """Standardised data. A covariate's columns share its allowance, which its first one holds."""
 
     z: Float[Array, "n p"]
@@ -53,7 +53,7 @@ class Problem(NamedTuple):
 @compiled
 def standardise(
     data: FrechetData, weights: Array, groups: Array, first: Array, space: Any
-) -> Problem:
+) -> Standardised:
     """A category's columns are made orthonormal, so that its reference level cannot matter."""
     weights, used = weights / weights.sum(), weights[:, None] > 0
     x, mean = data.x - weighted_mean(data.x, weights)[None], weighted_mean(data.quantiles, weights)
@@ -63,7 +63,7 @@ def standardise(
     z = jax.scipy.linalg.solve_triangular(jnp.linalg.cholesky(within), x.T, lower=True).T
     variance = contract("n,nm,m->", weights, deviations**2, level_weights(space.levels))
     unit = ratio(1, root(variance))
-    return Problem(
+    return Standardised(
         z, deviations * unit, mean * unit, weights, groups % FOLDS, first, space, variance
     )
 
@@ -77,7 +77,7 @@ class _Moments(NamedTuple):
     square: Float[Array, ""]
 
     @staticmethod
-    def of(problem: Problem, weights: Array, training: Array) -> "_Moments":
+    def of(problem: Standardised, weights: Array, training: Array) -> "_Moments":
         weights, training = weights * ratio(1, weights.sum()), training / training.sum()
         z, q = (x - contract("n,nk->k", training, x)[None] for x in problem[:2])
         q, weighted = q * jnp.sqrt(level_weights(problem.space.levels))[None], z * weights[:, None]
@@ -99,18 +99,18 @@ def _ridge(gram: Array, allowances: Array) -> Float[Array, "p p"]:
     return contract("kj,kl->jl", half, half)
 
 
-def _deviations(slopes: Float[Array, "p m"], problem: Problem) -> Float[Array, "n m"]:
+def _deviations(slopes: Float[Array, "p m"], problem: Standardised) -> Float[Array, "n m"]:
     """The fitted quantiles before projection, less their mean."""
     return contract(
         "np,pm->nm", problem.z, slopes / jnp.sqrt(level_weights(problem.space.levels))[None]
     )
 
 
-def _is_monotone(slopes: Float[Array, "p m"], problem: Problem) -> Bool[Array, ""]:
+def _is_monotone(slopes: Float[Array, "p m"], problem: Standardised) -> Bool[Array, ""]:
     return jnp.all(jnp.diff(problem.mean[None] + _deviations(slopes, problem)) >= 0)
 
 
-def _projection_gain(slopes: Float[Array, "p m"], problem: Problem) -> Float[Array, ""]:
+def _projection_gain(slopes: Float[Array, "p m"], problem: Standardised) -> Float[Array, ""]:
     """The change in the mean squared distance that comes from projecting the fitted quantiles."""
     deviations = _deviations(slopes, problem)
     fitted = problem.mean[None] + deviations
@@ -119,7 +119,9 @@ def _projection_gain(slopes: Float[Array, "p m"], problem: Problem) -> Float[Arr
     return contract("n,nm,m->", problem.weights, change, level_weights(problem.space.levels))
 
 
-def _evaluate(shares: Array, problem: Problem, moments: _Moments, projected: Array) -> Evaluation:
+def _evaluate(
+    shares: Array, problem: Standardised, moments: _Moments, projected: Array
+) -> Evaluation:
     """The loss, its gradient, and its Hessian but for the projection's own curvature.
 
     With A = (G + diag(1/λ))⁻¹ and R = I − GA, the slopes are Ac, and they leave u = Rc of c.
@@ -156,38 +158,33 @@ class Path(NamedTuple):
     weight: Float[Array, ""]
 
 
-def paths(folds: Int[Array, " k"], problem: Problem, totals: Array) -> Path:
+def paths(folds: Int[Array, " k"], problem: Standardised, totals: Array) -> Path:
     """Along increasing totals, without each of some folds. Fold −1 has no rows."""
     return jax.lax.map(lambda fold: _path(fold, problem, totals), folds)
 
 
-def _path(fold: Array, problem: Problem, totals: Array) -> Path:
+def _path(fold: Array, problem: Standardised, totals: Array) -> Path:
     held_out = problem.weights * (problem.folds == fold)
     training = problem.weights - held_out
     moments = _Moments.of(problem, training, training)
     scored, size = _Moments.of(problem, held_out, training), len(problem.first)
     allowed = problem.first == jnp.arange(size)
 
-    def solve(shares: Array, stage: tuple[Array, Array]) -> tuple[Array, Any]:
-        total, projected = stage
-        found = minimise_on_simplex(
-            lambda x: _evaluate(x, problem, moments, projected),
-            shares * total / shares.sum(),
-            allowed,
-        )
-        return found.point, (found.point, found.converged)
-
     def advance(shares: Array, total: Array) -> tuple[Array, Any]:
-        # A fold only says which covariates to refit, and for that it goes without the projection.
-        def stage(index: Array, state: tuple[Array, Any]) -> tuple[Array, Any]:
-            return solve(state[0], (total, jnp.equal(index, 1)))
+        def solve(stage: Array, state: tuple[Array, Any]) -> tuple[Array, Array]:
+            start, projected = state[0] * total / state[0].sum(), jnp.equal(stage, 1)
+            found = minimise_on_simplex(
+                lambda x: _evaluate(x, problem, moments, projected), start, allowed
+            )
+            return found.point, found.converged
 
-        shares, found = jax.lax.fori_loop(0, 1 + (fold < 0), stage, (shares, (shares, False)))
+        # A fold only says which covariates to refit, and for that it goes without the projection.
+        shares, converged = jax.lax.fori_loop(0, 1 + (fold < 0), solve, (shares, False))
         chosen = problem.spread(shares) > 0
         refit = contract(
             "jk,km->jm", _ridge(moments.gram, chosen / rank_tolerance()), moments.cross
         )
-        return shares, (*found, scored.error(refit))
+        return shares, (shares, converged, scored.error(refit))
 
     strongest = jnp.argmax(problem.averaged(jnp.sum(moments.cross**2, 1, keepdims=True))[:, 0])
     start = jax.nn.one_hot(strongest, size, dtype=totals.dtype)
@@ -196,7 +193,7 @@ def _path(fold: Array, problem: Problem, totals: Array) -> Path:
 
 
 @jax.custom_jvp
-def allowances_at(shares: Float[Array, "totals p"], problem: Problem, totals: Array) -> Array:
+def allowances_at(shares: Float[Array, "totals p"], problem: Standardised, totals: Array) -> Array:
     """Each column's allowance, with the derivatives of the minimiser that `shares` hold."""
     return jax.vmap(problem.spread)(shares)
 
@@ -206,7 +203,7 @@ def _allowances_tangent(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
     """The covariates in use keep equal gradients, and their allowances keep their sum."""
     shares, problem, totals = primals
 
-    def loss(shares: Array, problem: Problem) -> Array:
+    def loss(shares: Array, problem: Standardised) -> Array:
         moments, allowances = _Moments.of(problem, *[problem.weights] * 2), problem.spread(shares)
         ridge = allowances[:, None] * inverse(
             jnp.eye(len(shares)) + moments.gram * allowances[None]
@@ -214,7 +211,7 @@ def _allowances_tangent(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
         slopes = contract("jk,km->jm", ridge, moments.cross)
         return moments.error(slopes) + _projection_gain(slopes, problem)
 
-    def conditions(shares: Array, problem: Problem, total: Array, used: Array) -> Array:
+    def conditions(shares: Array, problem: Standardised, total: Array, used: Array) -> Array:
         gradient = jnp.where(used, jax.grad(loss)(shares, problem), 0)
         return jnp.where(
             used, gradient - gradient.sum() / used.sum() + shares.sum() - total, shares
@@ -227,7 +224,7 @@ def _allowances_tangent(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
 
     inverses = jax.lax.map(sensitivity, (shares, totals))
 
-    def step(problem: Problem, totals: Array) -> Array:
+    def step(problem: Standardised, totals: Array) -> Array:
         def one(row: tuple[Array, Array, Array]) -> Array:
             residual = conditions(row[0], problem, row[1], row[0] > 0)
             return problem.spread(-contract("jk,k->j", row[2], residual))

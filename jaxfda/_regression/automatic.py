@@ -17,7 +17,7 @@ from .._data.sample import Sample, evenly_through
 from .._math.arithmetic import ratio, root, weighted_mean
 from .._math.kernels import Kernel
 from .._runtime.arrays import AnyArray, as_working, held_constant, take_rows
-from .._runtime.chunks import map_chunks, map_rows
+from .._runtime.chunks import ALONE, map_chunks, map_rows
 from .._runtime.compiling import compiled, compiled_if_traced
 from .._runtime.tracing import Portable
 from .censoring import completed, draws
@@ -34,7 +34,6 @@ _LANDMARKS = 192
 _METRIC_SHARE = 1.2  # The spread of the curves in the metric, where the trend's and scale's is 1.
 _BANDWIDTHS = np.array([4, 1.6, 1, 0.65, 0.4])  # Standard deviations of the kernel, for 500 curves.
 _PILOT_SPACING = 4  # Tuning uses every fourth landmark.
-_ALONE = 2**18  # The least cost at which each member is a chunk, and its program is optimised.
 
 
 class Tuning(NamedTuple):
@@ -86,7 +85,7 @@ def tune_and_fit(data: Observations, sample: Sample, levels: Level, *, quantile:
     tuning, some = _prepare(data._replace(inputs=held_constant(data.inputs)), held_constant(sample))
     pilots = _pilots(tuning.landmarks)
     shared = held_constant((some, tuning.features, pilots, tuning.response.edge, levels))
-    members = map_chunks(_learn, np.arange(FOLDS), *shared, cost=_ALONE, quantile=quantile)
+    members = map_chunks(_learn, np.arange(FOLDS), *shared, cost=ALONE, quantile=quantile)
     tuning = tuning._replace(members=members)
     return tuning, fit_members(tuning, data, sample.weights)
 
@@ -134,7 +133,7 @@ def fit_members(tuning: Tuning, data: Observations, weights: Array, trust: Any =
     """The trends' ridge penalties are divided by `trust`."""
     rows, members = _rows(tuning, data, weights), (np.arange(FOLDS), tuning.members)
     shared = rows, tuning.landmarks, tuning.response.edge, as_working(trust)
-    return _pool(rows, *map_chunks(_fit, members, *shared, cost=_ALONE))
+    return _pool(rows, *map_chunks(_fit, members, *shared, cost=ALONE))
 
 
 @compiled

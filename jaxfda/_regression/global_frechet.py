@@ -30,6 +30,11 @@ class GlobalFrechetFit(FrechetFit):
         return f"R² {self.r_squared:.3f}"
 
 
+def check_global(fit: object) -> None:
+    if not isinstance(fit, GlobalFrechetFit):
+        raise TypeError(f"`fit` must come from `global_frechet`, not be {type(fit).__name__}.")
+
+
 class _Plane(NamedTuple):
     """The p + 1 coefficient curves, which is all that a global fit needs."""
 

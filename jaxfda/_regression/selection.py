@@ -18,15 +18,14 @@ from .._data.tables import as_table, frame_of
 from .._distributions.exceedance import Exceedance
 from .._math.arithmetic import ratio, root, weighted_mean
 from .._runtime.arrays import AnyArray, as_working, epsilon, held_constant, known, take, to_jax
-from .._runtime.chunks import map_chunks
+from .._runtime.chunks import ALONE, map_chunks
 from .._runtime.compiling import compiled
-from .allowances import FOLDS, Path, Problem, allowances_at, paths, standardise
+from .allowances import FOLDS, Path, Standardised, allowances_at, paths, standardise
 from .frechet_data import QuantileSpace, read_frechet_data
 from .global_frechet import GlobalFrechetFit, global_frechet
 
 _MOST_COLUMNS = 1000
 _TOTALS = 24
-_ALONE = 2**18  # The least cost at which each fold is a chunk, and its program is optimised.
 
 
 class CovariateSelection(eqx.Module):
@@ -57,7 +56,7 @@ class CovariateSelection(eqx.Module):
         """The chosen covariates: names of a table's columns, or positions in an array."""
         if (kept := known(self.kept)) is None or kept.ndim > 1:
             raise TypeError("Under `jit` or `vmap`, use the mask `kept` in place of `selected`.")
-        return list(dict.fromkeys(self.sources[k] for k in flagged(kept)))
+        return _sources_of(self.sources, kept)
 
     @property
     def fit(self) -> GlobalFrechetFit | None:
@@ -85,7 +84,7 @@ class CovariateSelection(eqx.Module):
         lines.append(f"{'total':>8}  {'in model':>8}  {'held-out error':>14}  entering")
         before: list[Any] = []
         for k in np.argsort(found.totals):
-            now = list(dict.fromkeys(self.sources[j] for j in flagged(found.allowances[k] > 0)))
+            now = _sources_of(self.sources, found.allowances[k] > 0)
             if now != before:
                 entering = listing([name for name in now if name not in before])
                 lines.append(
@@ -139,14 +138,19 @@ def select_covariates(
     numbers = sample.ordered_by(*sample.keys[1:], sample.keys[0]).numbered()[1]
     problem = standardise(data, sample.weights, numbers, first, QuantileSpace(levels, None))
     fixed = held_constant((problem, take(tried, rising)))
-    found = map_chunks(paths, np.arange(-1, FOLDS), *fixed, cost=_ALONE)
+    found = map_chunks(paths, np.arange(-1, FOLDS), *fixed, cost=ALONE)
     allowances, errors, converged, kept = _choose(found, problem, tried, rising)
     if len(stuck := flagged(~converged)):
         warn(f"The allowances had not converged at {listing(stuck, 'position')} of `totals`.")
-    chosen = list(dict.fromkeys(sources[k] for k in flagged(kept)))
+    chosen = _sources_of(sources, kept)
     refitted = _refit(x, exceedances, groups, chosen) if chosen else None
     numbers = to_jax((allowances, tried, errors, converged, kept))
     return CovariateSelection(*numbers, refitted, covariates.terms, sources)
+
+
+def _sources_of(sources: tuple[Any, ...], columns: Bool[AnyArray, " p"]) -> list[Any]:
+    """The covariates behind the marked columns, each named once."""
+    return list(dict.fromkeys(sources[k] for k in flagged(columns)))
 
 
 def _as_totals(totals: Any, count: AnyArray) -> Float[AnyArray, " totals"]:
@@ -169,7 +173,7 @@ def _check_columns(covariates: Covariates, x: np.ndarray) -> None:
 
 @compiled
 def _choose(
-    found: Path, problem: Problem, totals: Array, rising: Int[Array, " totals"]
+    found: Path, problem: Standardised, totals: Array, rising: Int[Array, " totals"]
 ) -> tuple[Array, Array, Array, Array]:
     """The allowances, errors and convergence at the totals as they were given; and the choice."""
     shares, weights, folds = found.shares[0], found.weight[1:], found.errors[1:]

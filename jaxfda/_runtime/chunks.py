@@ -29,6 +29,7 @@ from .threads import cores, on_threads
 _CPU_BUDGET = 2**17
 _ACCELERATOR_BUDGET = 2**26
 BLOCK = 16
+ALONE = 2**18  # The least cost at which each row is a chunk, and its program is optimised.
 _STORED = "jaxfda.stored"
 
 
