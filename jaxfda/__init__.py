@@ -2,12 +2,13 @@
 
 from . import datasets, plot, simulate
 from ._checks.messages import JaxfdaWarning
+from ._data.cells import map_cells
 from ._data.curves import Curves
 from ._data.sample import Sample
 from ._distributions.exceedance import Exceedance
 from ._distributions.joint import joint_exceedance
 from ._distributions.pairwise import pairwise_wasserstein
-from ._distributions.spells import Spells, spells
+from ._distributions.spells import Spells, spells, without_spells
 from ._distributions.transform import exceedance, pool, soft_exceedance
 from ._distributions.wasserstein import frechet_mean, wasserstein
 from ._inference.bands import Band, bootstrap_band
@@ -40,6 +41,7 @@ from ._regression.tail import expectile_regression, quantile_regression
 from ._regression.tail_fit import ExpectileFit
 from ._regression.trend import SpatialTrend, spatial_trend
 from ._smoothing.bandwidth import loo_error, select_bandwidth
+from ._smoothing.climatology import climatology
 from ._smoothing.denoise import denoise
 from ._smoothing.smoothing import smooth
 
@@ -72,6 +74,7 @@ __all__ = [
     "bootstrap_band",
     "calibrate",
     "change_point",
+    "climatology",
     "conformal_band",
     "conformal_radius",
     "datasets",
@@ -88,6 +91,7 @@ __all__ = [
     "lagged_curves",
     "local_frechet",
     "loo_error",
+    "map_cells",
     "monte_carlo",
     "pairwise_wasserstein",
     "persistence_forecaster",
@@ -107,4 +111,5 @@ __all__ = [
     "spells",
     "tune",
     "wasserstein",
+    "without_spells",
 ]

@@ -24,7 +24,8 @@ def _shown(value: Any) -> Any:
     """Python's own numbers; or a summary, if there are many."""
     array = np.asarray(value)
     if array.size > _MOST_NUMBERS:
-        return f"{array.size:,} from {_shown(array.min())} to {_shown(array.max())}"
+        low, high = (_shown(end.reduce(array, None)) for end in (np.fmin, np.fmax))
+        return f"{array.size:,} from {low} to {high}"
     if array.dtype.kind == "M":
         return np.datetime_as_string(array, "auto").tolist()
     return (np.char.mod("%.4g", array).astype(float) if array.dtype.kind == "f" else array).tolist()

@@ -2,29 +2,38 @@
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import equinox as eqx
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from .._checks.arguments import as_numbers, as_utc_array
+from .._checks.arguments import as_finite, as_numbers, as_utc_array, check_size
+from .._checks.messages import warn
 from .._checks.types import Duration, Frame, Ids, Numbers, Selector, Times
-from .._runtime.arrays import AnyArray, as_working, known, take_rows, to_jax, where
+from .._runtime.arrays import AnyArray, as_working, known, on_host, take_rows, to_jax, where
 from .._runtime.sizes import pad
+from .calendars import Cut
+from .difference import subtract
+from .fields import Axis, as_index, cell_labels
 from .labels import Labels, as_keys
-from .pairing import labels_of, select, with_ids, with_rows_of, with_time_last
+from .pairing import labels_of, matching_order, select, with_ids, with_rows_of, with_time_last
+from .periods import Pieces
 from .readings import from_arrays
 from .sampling import Curve, Sampling
-from .tables import long_frame, pack, read_long_table
-from .times import as_times, as_unit
+from .tables import LongTable, id_column, long_frame, pack
+from .times import as_local_dates, as_times, as_unit, microseconds_in, zone_name, zone_of
+
+if TYPE_CHECKING:
+    from pandas import Index
+    from xarray import DataArray
 
 
 class Curves(eqx.Module):
     """n curves, each a series of readings in time order.
 
-    Build them with `from_grid`, `from_lists` or `from_frame`, which all follow these rules:
+    Build them with `from_grid`, `from_lists`, `from_frame` or `from_xarray`, by these rules:
 
     - NaN is an absent reading, and infinity is an error.
     - Times may be unsorted or repeated. A repeat adds no duration: a line jumps there, and steps
@@ -42,7 +51,8 @@ class Curves(eqx.Module):
         values: The readings, `(n, N)`. Shorter curves end in NaN.
         bandwidth: The bandwidth that `smooth` used, or None.
         time_unit: The unit of `times`, where it is known.
-        dated: Whether the times were given as dates.
+        dated: Whether the times were given as dates, and so count from 1970.
+        zone: Their time zone, if they had one.
     """
 
     values: Float[Array, "n N"]
@@ -52,6 +62,12 @@ class Curves(eqx.Module):
     time_unit: str | None = eqx.field(static=True, default=None)
     dated: bool = eqx.field(static=True, default=False)
     bandwidth: Float[Array, "*n"] | None = None
+    zone: str | None = eqx.field(static=True, default=None)
+    cut: Cut | None = eqx.field(static=True, default=None)
+    whole: Float[Array, "#n 2"] | None = None
+    """The time of which coverage is a share, for steps and for lines, if it is not their span."""
+
+    __array_ufunc__ = None  # NumPy then leaves `number - curves` to `__rsub__`.
 
     @staticmethod
     def from_grid(
@@ -100,7 +116,8 @@ class Curves(eqx.Module):
                 f"{clock.shape}. Each row of `values` is one curve."
             )
         readings = from_arrays(array, clock.reshape(-1, length), max_gap, unit, labels)
-        return Curves(*readings, labels, clock.ndim == 1, unit, dated)
+        zone = zone_name(zone_of(times), as_utc_array(times, "times")) if dated else None
+        return Curves(*readings, labels, clock.ndim == 1, unit, dated, zone=zone)
 
     @staticmethod
     def from_lists(
@@ -146,17 +163,20 @@ class Curves(eqx.Module):
         joined, unit, dated = as_times(_joined(clocks), "times", unit)
         lengths = np.array([len(row) for row in rows])
         packed = [pack(x, lengths) for x in (_joined(rows), joined)]
-        return Curves(
-            *from_arrays(packed[0], packed[1], max_gap, unit, labels), labels, False, unit, dated
-        )
+        readings = from_arrays(packed[0], packed[1], max_gap, unit, labels)
+        zone = zone_name(zone_of(next(iter(times))), clocks[0]) if dated else None
+        return Curves(*readings, labels, False, unit, dated, zone=zone)
 
     @staticmethod
     def from_frame(
         frame: Frame,
         *,
-        id: str | Sequence[str],
         time: str,
         value: str,
+        id: str | Sequence[str] | None = None,
+        period: str | None = None,
+        between: tuple[str, str] | None = None,
+        time_format: str | None = None,
         max_gap: Duration | None = None,
         time_unit: str | None = None,
     ) -> "Curves":
@@ -167,14 +187,22 @@ class Curves(eqx.Module):
 
         Args:
             frame: The table.
-            id: The column that says which curve a row belongs to, or several such columns.
             time: The column of times.
             value: The column of readings.
+            id: The column that says which record a row belongs to, or several such columns.
+                Without it the table is one record.
+            period: `"day"`, `"week"` (from Monday), `"month"` or `"year"`, to cut each record by
+                its local calendar. The ids gain `period`, the date on which that began. Times count
+                from the start of the part kept, and `coverage` is a share of all of that part.
+            between: The part of each period to keep, which may run on into the next: times of day,
+                `("22:00", "06:00")`, without the second; or days, `("Sat", "Sun")` or
+                `("12-01", "02-28")`, with it.
+            time_format: How dates are spelt, such as `"%d/%m/%Y %H:%M"`, where that is ambiguous.
             max_gap: As in `from_grid`.
             time_unit: As in `from_grid`.
 
         Returns:
-            A curve for each id.
+            A curve for each id, or for each period in which it has a reading.
 
         Examples:
             >>> import pandas as pd
@@ -184,15 +212,56 @@ class Curves(eqx.Module):
             >>> curves.ids.tolist(), curves.values.tolist()
             (['a', 'b'], [[60.0, 65.0], [70.0, 80.0]])
         """
-        values, times, labels, unit, dated = read_long_table(
-            frame, id, time, value, as_unit(time_unit)
-        )
-        return Curves(
-            *from_arrays(values, times, max_gap, unit, labels, (value, time)),
-            labels,
-            False,
-            unit,
-            dated,
+        table, unit = LongTable.read(frame, id, time, value), as_unit(time_unit)
+        names, zone = (value, time), zone_name(table.zone, table.times)
+        if period is None and between is None:
+            times, unit, dated = as_times(table.times, time, unit, spelling=time_format)
+            values, times = table.by_id(times)
+            readings = from_arrays(values, times, max_gap, unit, table.labels, names)
+            return Curves(*readings, table.labels, False, unit, dated, zone=zone)
+        dates, unit = as_local_dates(table.times, time, table.zone, time_format), unit or "days"
+        cut = Cut.of(period, between, dates.calendar)
+        values, moments, *offsets = table.by_id(*(x for x in dates[:2] if x is not None))
+        times = moments / microseconds_in(unit)
+        readings = from_arrays(values, times, max_gap, unit, table.labels, names, quiet=True)
+        dates = dates._replace(moments=moments, offsets=next(iter(offsets), None))
+        pieces = Pieces.of(dates, cut, unit)
+        if len(absent := np.setdiff1d(np.arange(len(values)), pieces.record)):
+            warn(f"There is no reading in any period of {table.labels.name(absent)}.")
+        records = Curves(*readings, table.labels, False, unit, zone=zone)
+        return cut_up(records, pieces, cut)
+
+    @staticmethod
+    def from_xarray(
+        array: "DataArray",
+        *,
+        time: str = "time",
+        period: str | None = None,
+        between: tuple[str, str] | None = None,
+        max_gap: Duration | None = None,
+        time_unit: str | None = None,
+    ) -> "Curves":
+        """Curves from each cell of an xarray field, which is read into memory.
+
+        The ids are the coordinates of the other dimensions, under their names and in their order.
+        Masked cells are NaN curves. For results as a field, or for a large one, use `map_cells`.
+
+        Args:
+            array: The field. Its dates may be in any of cftime's calendars.
+            time: The name of the dimension of time.
+            period: As in `from_frame`.
+            between: As in `from_frame`.
+            max_gap: As in `from_grid`.
+            time_unit: As in `from_grid`.
+
+        Returns:
+            A curve for each cell, or for each cell and period.
+        """
+        axis = Axis.of(array, time, period, between, as_unit(time_unit))
+        check_size(array.shape, "The curves", "Use `map_cells`, which streams.")
+        values = as_numbers(array.transpose(..., time).values, "array")
+        return on_axis(
+            values.reshape(-1, values.shape[-1]), axis, cell_labels(array, time), max_gap
         )
 
     @property
@@ -201,7 +270,16 @@ class Curves(eqx.Module):
         times = self.sampling.times.value[..., : self.values.shape[-1]]
         if self.on_grid:
             return times[0]
+        if self.cut is not None:
+            times = where(self.sampling.present[:, : times.shape[-1]], times, np.nan)
         return (np if isinstance(times, np.ndarray) else jnp).broadcast_to(times, self.values.shape)
+
+    @property
+    def periods(self) -> "Index":
+        """The date on which each curve's period began, as a pandas index with `.year` and so on."""
+        if self.labels.edges is None:
+            raise ValueError("These curves have no periods. Pass `period` when you read them.")
+        return as_index(id_column(self.labels, "period"))
 
     @property
     def ids(self) -> np.ndarray:
@@ -239,15 +317,40 @@ class Curves(eqx.Module):
         values, sampling = take_rows((self.values, self.sampling), rows, len(self))
         each = self.bandwidth is not None and self.bandwidth.ndim > 0
         bandwidth = take_rows(self.bandwidth, rows, len(self)) if each else self.bandwidth
-        return Curves(
-            to_jax(values),
-            sampling,
-            labels,
-            self.on_grid,
-            self.time_unit,
-            self.dated,
-            to_jax(bandwidth),
-        )
+        whole = take_rows(self.whole, rows, len(self))
+        parts = {"values": to_jax(values), "bandwidth": to_jax(bandwidth), "whole": whole}
+        return dataclasses.replace(self, sampling=sampling, labels=labels, **parts)
+
+    def __sub__(self, other: "Curves | Numbers") -> "Curves":
+        """Less a number, one curve, or as many paired by id: a threshold that varies in time.
+
+        `other` must have each of these curves' times, or a missing reading there, in which case the
+        difference is missing too.
+
+        Examples:
+            >>> days = fda.Curves.from_grid([[20, 26, 31], [22, 24, 35]])
+            >>> (days - fda.Curves.from_grid([21, 25, 33])).values.tolist()
+            [[-1.0, 1.0, -2.0], [1.0, -1.0, 2.0]]
+        """
+        if not isinstance(other, Curves):
+            return self.with_values(on_host(self.values) - _as_subtrahend(other))
+        if len(other) not in (1, len(self)):
+            raise ValueError(f"Subtract one curve or as many, {len(self)}, not {len(other)}.")
+        for name, own, theirs in (
+            ("`time_unit`", self.time_unit, other.time_unit),
+            ("`period` and `between`", self.cut, other.cut),
+        ):
+            if own and theirs and own != theirs:
+                raise ValueError(f"The curves' times do not match. Read both with the same {name}.")
+        if len(other) > 1:
+            other = in_order_of(self, other, "The curves subtracted")
+        pair = (Curve(x.values, x.sampling) for x in (self, other))
+        values, sampling = subtract(*pair, labels=self.labels)
+        values = to_jax(as_working(values))
+        return dataclasses.replace(self, values=values, sampling=sampling, bandwidth=None)
+
+    def __rsub__(self, other: Numbers) -> "Curves":
+        return self.with_values(_as_subtrahend(other) - on_host(self.values))
 
     def __repr__(self) -> str:
         size = f"{len(self):,} curve{'s' * (len(self) > 1)}"
@@ -256,6 +359,55 @@ class Curves(eqx.Module):
             return f"Curves({size})"
         unit = f" {self.time_unit}" if self.time_unit else ""
         return f"Curves({size}, times {np.nanmin(times):.10g} to {np.nanmax(times):.10g}{unit})"
+
+
+def in_order_of(first: Curves, second: Curves, name: str) -> Curves:
+    """The second batch, paired with the first by id, or by position if they have none."""
+    if (order := matching_order(first.labels, second.labels, name)) is not None:
+        return second[order]
+    if (
+        first.labels.origin == second.labels.origin == "table"
+        and first.labels.keys != second.labels.keys
+    ):
+        raise ValueError(f"{name} must have the same ids, but share none.")
+    return second
+
+
+def _as_subtrahend(other: Any) -> AnyArray:
+    if (number := as_finite(other, "other")).ndim:
+        raise TypeError(
+            "Subtract a number or `Curves`, since an array could run along the curves or along "
+            "time. Use `Curves.from_grid(array, times)`, or `with_values`."
+        )
+    return number
+
+
+def cut_up(records: Curves, pieces: Pieces, cut: Cut) -> Curves:
+    """A curve for each piece of some records."""
+    return dataclasses.replace(
+        records,
+        values=to_jax(as_working(pieces.values(records.values))),
+        sampling=pieces.sampling(records.sampling),
+        labels=pieces.labels(records.labels),
+        on_grid=False,
+        dated=False,
+        cut=cut,
+        whole=as_working(np.stack([pieces.length] * 2, 1)),
+    )
+
+
+def on_axis(
+    values: Float[AnyArray, "cells T"], axis: Axis, labels: Labels, max_gap: Duration | None
+) -> Curves:
+    """The curves of some of a field's cells."""
+    (times, unit, dated), quiet = axis.clock, axis.pieces is not None
+    readings = from_arrays(
+        values, times[None], max_gap, unit, labels, ("array", axis.name), quiet=quiet
+    )
+    records = Curves(*readings, labels, True, unit, dated, zone=axis.zone)
+    if axis.pieces is None or axis.cut is None:
+        return records
+    return cut_up(records, axis.pieces.for_each(len(values)), axis.cut)
 
 
 def as_curves(curves: Any, name: str = "curves") -> Curves:

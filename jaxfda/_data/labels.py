@@ -25,6 +25,8 @@ class Labels:
     origin: Origin
     columns: tuple[str, ...] = ()
     """What the ids are called, if anything, by which tables pair with them."""
+    edges: np.ndarray | None = None
+    """For pieces of records, `(n, 2)`: when each one's period began and ended, since 1970."""
 
     def __post_init__(self) -> None:
         self.ids.flags.writeable = False
@@ -66,6 +68,7 @@ class Labels:
         return self is other or (
             isinstance(other, Labels)
             and (self.origin, self.columns, self.keys) == (other.origin, other.columns, other.keys)
+            and np.array_equal(self.edges, other.edges)  # pyright: ignore[reportArgumentType]
         )
 
     def name(self, positions: np.ndarray) -> str:
@@ -90,7 +93,8 @@ class Labels:
             raise ValueError("The selection is empty. It must keep at least one curve.")
         if len(np.unique(positions)) < len(positions):
             return positions, Labels.of(None, len(positions))
-        return positions, dataclasses.replace(self, ids=self.ids[positions])
+        edges = None if self.edges is None else self.edges[positions]
+        return positions, dataclasses.replace(self, ids=self.ids[positions], edges=edges)
 
 
 def as_labels(labels: Any, name: str) -> np.ndarray:

@@ -10,7 +10,8 @@ import numpy as np
 
 from .._checks.arguments import as_array, is_table
 from .._checks.messages import flagged, listing
-from .labels import Labels, as_keys, as_labels, names_of
+from .labels import Labels, as_keys, as_labels, group_codes, names_of
+from .spellings import parse_times
 from .tables import as_table, column, declared_order, id_column, is_blank
 
 
@@ -93,6 +94,8 @@ def pair_rows(frame: Any, labels: Labels, name: str = "x") -> np.ndarray:
     if names := [key for key in labels.columns if key in table.columns]:
         keys = [as_labels(column(table, key), key) for key in names]
         wanted = [id_column(labels, key) for key in names]
+        if labels.edges is not None and "period" in names and wanted[-1].dtype.kind == "M":
+            keys[-1] = parse_times(keys[-1], "period", True, None)
         return _look_up(wanted, keys, labels, name, listing(names, "column"), table)
     if (rows := _rows_by_index(frame, labels, name)) is not None:
         return rows
@@ -165,6 +168,18 @@ def groups_of(groups: Any, x: Any, labels: Labels) -> Any:
     ):
         return None  # One part alone tells the curves apart.
     return max(choices, key=lambda part: len(set(as_keys(part))))
+
+
+def order_of(labels: Labels) -> np.ndarray | None:
+    """Each curve's place in time, if they were cut from records and some record has several."""
+    if labels.edges is None:
+        return None
+    records = {key[:-1] for key in labels.keys} if len(labels.columns) > 1 else {()}
+    return (
+        group_codes(id_column(labels, "period"), len(labels))
+        if len(records) < len(labels)
+        else None
+    )
 
 
 def matching_order(first: Labels, second: Labels, name: str) -> np.ndarray | None:

@@ -39,13 +39,18 @@ def from_arrays(
     unit: str | None,
     labels: Labels,
     names: tuple[str, str] = ("values", "times"),
+    *,
+    quiet: bool = False,
 ) -> tuple[Array, Sampling]:
-    """The values in time order and the working precision, and how they were sampled."""
+    """The values in time order and the working precision, and how they were sampled.
+
+    Unless `quiet`, it warns of curves that are mostly gaps.
+    """
     limit, times = _as_max_gap(max_gap, unit, labels), held_constant(times)
     if not surely(_in_order(times)):
         order = _time_order(times)
         values, times = (take(x, (np.arange(len(x))[:, None], order)) for x in (values, times))
-    values, present = _as_values(values, labels, names[0])
+    values, present = as_values(values, labels, names[0])
     if not surely_finite(times):
         untimed = ((abs(times) == np.inf) | (present & (times != times))).any(1)
         values = refuse(
@@ -57,7 +62,7 @@ def from_arrays(
             ),
         )
         present = present & ~untimed[:, None]
-    sampling = _sampling(times, present, limit, padded_length(values, 1))
+    sampling = sampling_at(times, present, limit, padded_length(values, 1))
     if times.dtype.itemsize < 8 and is_float(times):
         largest = abs(where(times == times, times, 0)).max(1)
         values = refuse(
@@ -69,7 +74,7 @@ def from_arrays(
             ),
         )
     lossy = sampling.elapsed.sum(1) < (1 - _TOLERATED_LOSS) * sampling.span
-    if limit is None and len(flagged(lossy)):
+    if limit is None and not quiet and len(flagged(lossy)):
         warn(
             f"Over {_TOLERATED_LOSS:.0%} of the span of "
             f"{labels.name(flagged(np.broadcast_to(lossy, len(labels))))} lies in long gaps "
@@ -97,7 +102,7 @@ def _time_order(times: AnyArray) -> AnyArray:
     return either(_in_order(times), lambda: unmoved, lambda: times.argsort(1, stable=True))
 
 
-def _as_values(raw: AnyArray, labels: Labels, name: str) -> tuple[AnyArray, Bool[AnyArray, "#n N"]]:
+def as_values(raw: AnyArray, labels: Labels, name: str) -> tuple[AnyArray, Bool[AnyArray, "#n N"]]:
     """The values, and which of them are present."""
     values = as_working(raw)
     present = np.ones((1, values.shape[1]), bool)
@@ -115,7 +120,7 @@ def _as_values(raw: AnyArray, labels: Labels, name: str) -> tuple[AnyArray, Bool
     return values, present
 
 
-def _sampling(
+def sampling_at(
     times: AnyArray, present: AnyArray, max_gap: AnyArray | None, length: int
 ) -> Sampling:
     times = times[:1] if surely(rows_agree(times)) else times

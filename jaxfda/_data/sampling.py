@@ -196,11 +196,11 @@ def _default_rules(spacings: Array, clock: Clock) -> tuple[Array, Array, Array]:
     on_clock = jnp.where(ticks >= 0.9 - 3 * clock.wobble, clock.rates, spacings)
     at_random = jnp.where(spacings > limits * _ROUNDING, clock.spacing, spacings)
     longest = jnp.where(clock.dense, LONG_HOLE, jnp.where(clock.regular, SHORT_HOLE, 0))
-    hole = jnp.minimum(_holes(ticks), longest.astype(jnp.int8))
+    hole = jnp.minimum(hole_of(ticks), longest.astype(jnp.int8))
     return limits, jnp.where(clock.regular, on_clock, at_random), hole
 
 
-def _holes(ticks: Array) -> Array:
+def hole_of(ticks: Array) -> Array:
     """The kind of hole that a spacing of so many ticks holds."""
     kind = jnp.where(ticks >= MOST_BRIDGED + 1.5, LONG_HOLE, SHORT_HOLE * (ticks >= 1.5))
     return kind.astype(jnp.int8)
@@ -249,7 +249,7 @@ def _on_clock(row: tuple[Sampling, Array], tick: Array) -> Sampling:
         starts=sampling.starts | gap,
         elapsed=jnp.where(gap, 0, sampling.elapsed),
         step=jnp.where(sampling.step > 0, tick, 0),
-        hole=_holes(ticks),
+        hole=hole_of(ticks),
         interval=tick,
         margins=_GAP_IN_SPACINGS * tick / 2,
     )

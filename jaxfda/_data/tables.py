@@ -3,7 +3,7 @@
 import collections
 import unicodedata
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import narwhals as nw
@@ -14,7 +14,7 @@ from .._checks.arguments import as_numbers, check_size, is_table, tidy, tidy_ent
 from .._checks.messages import flagged, listing, warn
 from .._runtime.arrays import AnyArray, known
 from .labels import Labels, as_keys, as_labels, factorise
-from .times import as_times
+from .times import zone_of
 
 
 def as_table(frame: Any, name: str, index_names: Sequence[str] = ()) -> nw.DataFrame:
@@ -41,12 +41,16 @@ def _same_name(first: Any, second: Any) -> bool:
     return tidy(str(first)) == tidy(str(second))
 
 
-def column(table: nw.DataFrame, name: str) -> np.ndarray:
-    """A column as a NumPy array: numbers, UTC datetimes, or objects with blank text as None."""
+def series_of(table: nw.DataFrame, name: str) -> nw.Series:
     found = [x for x in table.columns if _same_name(x, name)]
     if len(found) != 1:
         raise ValueError(f"The table has no column {name!r}. Its columns are {table.columns}.")
-    series = table.get_column(found[0])
+    return table.get_column(found[0])
+
+
+def column(table: nw.DataFrame, name: str) -> np.ndarray:
+    """A column as a NumPy array: numbers, UTC datetimes, or objects with blank text as None."""
+    series = series_of(table, name)
     if isinstance(series.dtype, nw.Datetime) and series.dtype.time_zone:
         series = series.dt.convert_time_zone("UTC").dt.replace_time_zone(None)
     if series.dtype.is_integer() and series.null_count():
@@ -108,41 +112,57 @@ def _whole_if_possible(ids: np.ndarray) -> np.ndarray:
     return ids
 
 
-def read_long_table(
-    frame: Any, id: str | Sequence[str], time: str, value: str, unit: str | None
-) -> tuple[np.ndarray, np.ndarray, Labels, str | None, bool]:
-    """Values and times with a row for each id; the ids; and the rest of the times' `Clock`."""
-    columns: Any = tuple(id) if isinstance(id, list | tuple) else (id,)
-    table = as_table(frame, "frame", (*columns, time))
-    keys = [column(table, name) for name in columns]
-    values = as_numbers(column(table, value), value)
-    times, unit, dated = as_times(column(table, time), time, unit)
+class LongTable(NamedTuple):
+    """A table with a row for each reading."""
 
-    has_value = ~np.isnan(values)
-    named = np.ones(len(values), bool)
-    for name, key in zip(columns, keys, strict=True):
-        if len(rows := flagged(is_blank(key) & has_value)):
-            raise ValueError(
-                f"Column {name!r} is blank in {listing(rows, 'row')} (counted from 0), where "
-                f"{value!r} has a reading. Fill it in, or drop those rows."
-            )
-        named &= ~is_blank(key)
-    if not named.any():
-        raise ValueError("`frame` has no readings.")
-    codes, ids = read_ids([key[named] for key in keys], columns)
+    labels: Labels
+    rows: np.ndarray
+    """Those that hold a reading, id by id."""
+    lengths: np.ndarray
+    values: np.ndarray
+    times: np.ndarray
+    """As `column` gives them."""
+    zone: Any
 
-    kept = has_value[named]
-    # The narrowest type lets NumPy sort by radix, and short rows then sort far faster than one
-    # column.
-    order = np.argsort(codes[kept].astype(np.min_scalar_type(len(ids))), kind="stable")
-    lengths = np.bincount(codes[kept], minlength=len(ids))
-    values, times = (pack(x[named][kept][order], lengths) for x in (values, times))
-    order = np.argsort(times)
-    if (np.diff(np.take_along_axis(times, order, 1)) == 0).any():
-        # Readings at one time go in order of value, so that the order of rows cannot matter.
-        order = np.lexsort((values, times))
-    values, times = (np.take_along_axis(x, order, 1) for x in (values, times))
-    return values, times, Labels(ids, "table", columns), unit, dated
+    @staticmethod
+    def read(frame: Any, id: str | Sequence[str] | None, time: str, value: str) -> "LongTable":
+        columns: Any = tuple(id) if isinstance(id, list | tuple) else (id,) * (id is not None)
+        table = as_table(frame, "frame", (*columns, time))
+        keys = [column(table, name) for name in columns]
+        values, times = as_numbers(column(table, value), value), column(table, time)
+
+        has_value = ~np.isnan(values)
+        named = np.ones(len(values), bool) if keys else has_value.copy()
+        for name, key in zip(columns, keys, strict=True):
+            if len(rows := flagged(is_blank(key) & has_value)):
+                raise ValueError(
+                    f"Column {name!r} is blank in {listing(rows, 'row')} (counted from 0), where "
+                    f"{value!r} has a reading. Fill it in, or drop those rows."
+                )
+            named &= ~is_blank(key)
+        if not named.any():
+            raise ValueError("`frame` has no readings.")
+        codes, labels = np.zeros(named.sum(), int), Labels.of(None, 1)
+        if keys:
+            codes, ids = read_ids([key[named] for key in keys], columns)
+            labels = Labels(ids, "table", columns)
+
+        codes = codes[has_value[named]]
+        # The narrowest type lets NumPy sort by radix, and short rows then sort far faster than one
+        # column.
+        order = np.argsort(codes.astype(np.min_scalar_type(len(labels))), kind="stable")
+        rows, lengths = np.flatnonzero(has_value)[order], np.bincount(codes, minlength=len(labels))
+        zone = zone_of(series_of(table, time).to_native())
+        return LongTable(labels, rows, lengths, values, times, zone)
+
+    def by_id(self, times: np.ndarray, *others: np.ndarray) -> list[np.ndarray]:
+        """The values, `times` and other columns, each with a row for each id, in time order."""
+        packed = [pack(x[self.rows], self.lengths) for x in (self.values, times, *others)]
+        order = np.argsort(packed[1])
+        if (np.diff(np.take_along_axis(packed[1], order, 1)) == 0).any():
+            # Readings at one time go in order of value, so that the order of rows cannot matter.
+            order = np.lexsort(packed[:2])
+        return [np.take_along_axis(x, order, 1) for x in packed]
 
 
 def frame_of(columns: dict[str, np.ndarray], backend: str) -> Any:

@@ -1,19 +1,19 @@
 """Read times and durations as numbers."""
 
 import datetime
-import warnings
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
+from jaxtyping import Float
 
-from .._checks.arguments import as_array, as_numbers, as_utc_array, blanks_as_missing
-from .._checks.messages import listing
+from .._checks.arguments import as_array, as_numbers, as_utc_array
 from .._runtime.arrays import AnyArray, known
+from .calendars import Calendar
+from .spellings import calendar_of, has_offsets, parse_times, utc_offsets
 
 _SECONDS = {"weeks": 604800, "days": 86400, "hours": 3600, "minutes": 60, "seconds": 1}
 _SHORT = {"W": "weeks", "D": "days", "h": "hours", "m": "minutes", "min": "minutes", "s": "seconds"}
-_DIGITS = {6: "%Y%m", 8: "%Y%m%d", 10: "%Y%m%d%H", 12: "%Y%m%d%H%M", 14: "%Y%m%d%H%M%S"}
-_UTC_OFFSET = r"\d\d:\d\d.*(?:Z|[+-]\d\d(?::?\d\d)?)$"
 
 
 def as_unit(unit: str | None) -> str | None:
@@ -33,20 +33,77 @@ class Clock(NamedTuple):
     """Whether the times were dates, and so count from 1970 in UTC."""
 
 
-def as_times(value: Any, name: str, unit: str | None, *, digits: bool = True) -> Clock:
+class Dates(NamedTuple):
+    """Times that are dates, with what it takes to tell the local time at each."""
+
+    moments: Float[np.ndarray, "..."]
+    """Microseconds since 1970: in UTC, unless they came with neither a zone nor offsets."""
+    offsets: Float[np.ndarray, "..."] | None
+    """How far local time is ahead at each, if no `zone` says."""
+    zone: Any
+    calendar: Calendar
+
+    def local(self) -> np.ndarray:
+        if self.zone is None:
+            return self.moments if self.offsets is None else self.moments + self.offsets
+        return _moved(self.moments, lambda x: x.tz_localize("UTC").tz_convert(self.zone))
+
+    def moment_of(self, local: np.ndarray, nearest: Any) -> np.ndarray:
+        """When the clocks first reached each local time. `nearest` indexes a date near each."""
+        if self.zone is None:
+            return local if self.offsets is None else local - self.offsets[nearest]
+        rules = {"ambiguous": np.ones(len(local), bool), "nonexistent": "shift_forward"}
+        return _moved(local, lambda x: x.tz_localize(self.zone, **rules).tz_convert("UTC"))
+
+
+def _moved(moments: np.ndarray, move: Callable[[Any], Any]) -> np.ndarray:
+    import pandas as pd
+
+    moved = move(pd.DatetimeIndex(moments.ravel().astype("datetime64[us]"))).tz_localize(None)
+    return _in_microseconds(moved.to_numpy()).reshape(moments.shape)
+
+
+def as_times(
+    value: Any, name: str, unit: str | None, *, digits: bool = True, spelling: str | None = None
+) -> Clock:
     """Times as numbers. With `digits`, whole numbers that all spell dates, such as 19010101, are
-    dates.
+    dates. `spelling` is their format, if the user gave one.
     """
-    array = as_utc_array(value, name)
-    if array.dtype.kind in "OUT":
-        array, digits = _parse(array, name), True
-    if digits and array.dtype.kind in "iuf" and (given := known(array)) is not None:
-        array = _dates_if_spelt(given, name)
+    array = parse_times(as_utc_array(value, name), name, digits, spelling)
     if array.dtype.kind in "mM":
         return Clock(_in_units(array, unit or "days"), unit or "days", array.dtype.kind == "M")
     if array.dtype.kind in "iu" and known(array) is None:
         return Clock(array, unit, False)  # A float32 would round them.
     return Clock(as_numbers(array, name), unit, False)
+
+
+def as_local_dates(array: np.ndarray, name: str, zone: Any, spelling: str | None) -> Dates:
+    """Times that a calendar can cut."""
+    parsed, calendar = parse_times(array, name, True, spelling), Calendar(calendar_of(array))
+    if parsed.dtype.kind != "M" and calendar.name is None:
+        raise ValueError(
+            f"`period` needs dates, but `{name}` holds "
+            f"{'durations' if parsed.dtype.kind == 'm' else 'plain numbers'}, which have no "
+            "calendar. Convert them with `pandas.to_datetime`, or name their `time_format`."
+        )
+    return Dates(_in_microseconds(parsed), utc_offsets(array), zone, calendar)
+
+
+def zone_of(value: Any) -> Any:
+    """The time zone of a pandas or Polars column or index, if it has one."""
+    dtype = getattr(value, "dtype", None)
+    return getattr(dtype, "tz", None) or getattr(dtype, "time_zone", None)
+
+
+def zone_name(zone: Any, times: AnyArray) -> str | None:
+    """In which zone to give dates back: their own if it has a name, and None if they had none."""
+    if zone is None:
+        return "UTC" if has_offsets(times) else None
+    return zone if isinstance(zone, str) else getattr(zone, "key", getattr(zone, "zone", "UTC"))
+
+
+def microseconds_in(unit: str) -> float:
+    return 1e6 * _SECONDS[unit]
 
 
 def as_dates(times: np.ndarray, unit: str) -> np.ndarray:
@@ -70,87 +127,18 @@ def as_duration(value: Any, name: str, unit: str | None) -> AnyArray:
 
 
 def _in_units(array: np.ndarray, unit: str) -> np.ndarray:
-    if array.dtype.kind == "M":
-        if np.datetime_data(array.dtype)[0] in "YM":
-            array = array.astype("datetime64[D]")
-        array = array - np.datetime64(0, "D")
-    return np.asarray(array / np.timedelta64(_SECONDS[unit], "s"))
+    return np.asarray(_since_1970(array) / np.timedelta64(_SECONDS[unit], "s"))
 
 
-def _parse(array: np.ndarray, name: str) -> np.ndarray:
-    import pandas as pd
-
-    entries = blanks_as_missing(array.ravel())
-    given = entries.dropna()
-    if len(given) and isinstance(given.iloc[0], datetime.timedelta):
-        return pd.to_timedelta(entries).to_numpy().reshape(array.shape)
-    if len(given) and isinstance(given.iloc[0], pd.Period):
-        return pd.PeriodIndex(entries).start_time.to_numpy().reshape(array.shape)
-    if len(given) == 0 or pd.notna(pd.to_numeric(given.iloc[:1], errors="coerce")).all():  # pyright: ignore
-        return as_numbers(array, name)
-    parsed = pd.to_datetime(entries, format="ISO8601", utc=True, errors="coerce")
-    stray = entries[parsed.isna() & entries.notna()]
-    if len(stray):
-        readings = _readings_of(entries, stray)
-        if len(readings) != 1:
-            fault = "could have the day or the month first" if readings else "fit no one format"
-            raise ValueError(
-                f"`{name}` must hold numbers, datetimes or unambiguous text, such as ISO 8601's "
-                f"'2024-07-01 13:30', but has {listing(dict.fromkeys(stray))}, and its entries "
-                f"{fault}. Parse them first, with `pandas.to_datetime` and their `format`."
-            )
-        (parsed,) = readings
-    if isinstance(given.iloc[0], str) and given.astype(str).str.contains(_UTC_OFFSET).nunique() > 1:
-        raise ValueError(
-            f"`{name}` mixes times with and without a UTC offset. Give all one, or none."
-        )
-    return parsed.dt.tz_localize(None).to_numpy().reshape(array.shape)
+def _in_microseconds(array: np.ndarray) -> np.ndarray:
+    """Dividing would round those far from 1970, whose count a float holds exactly."""
+    whole = _since_1970(array).astype("timedelta64[us]")
+    return np.where(np.isnat(whole), np.nan, whole.astype(np.int64))
 
 
-def _readings_of(entries: Any, stray: Any) -> list[Any]:
-    """The different ways in which one format reads all of the text as dates."""
-    import pandas as pd
-    from pandas.tseries.api import guess_datetime_format
-
-    # Several entries are tried, since "May" or "12:00" alone leaves the format open.
-    examples = stray.iloc[np.linspace(0, len(stray) - 1, 12).astype(int)].astype(str)
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Parsing dates in")
-        formats = {guess_datetime_format(x, dayfirst=d) for x in examples for d in (False, True)}
-    readings = []
-    for spelling in formats:
-        if spelling is None or "%Y" not in spelling or spelling[:2] + spelling[3:5] == "%Y%d":
-            continue
-        dates = pd.to_datetime(entries, format=spelling, utc=True, errors="coerce")
-        if dates.count() == entries.count() and not any(map(dates.equals, readings)):
-            readings.append(dates)
-    return readings
-
-
-def _dates_if_spelt(array: np.ndarray, name: str) -> np.ndarray:
-    """Numbers whose digits spell dates from 1800 to 2199 as those dates, and others as they are."""
-    first = next((x for x in array.flat if x == x), 0)
-    text = f"{first:.0f}"
-    if len(text) not in _DIGITS or not "18" <= text[:2] <= "21" or first % 1:
+def _since_1970(array: np.ndarray) -> np.ndarray:
+    if array.dtype.kind != "M":
         return array
-    import pandas as pd
-
-    distinct, index = np.unique(array, return_inverse=True)
-    given = distinct[distinct == distinct]
-    # A handful of counters or Unix times could spell months or hours by chance.
-    by_chance = len(text) in (6, 10) and np.ptp(given % 100) < 6
-    if by_chance or (given % 1).any() or {len(f"{x:.0f}") for x in given[[0, -1]]} != {len(text)}:
-        return array
-    spelling = _DIGITS[len(text)]
-    dates = pd.to_datetime(given.astype(np.int64).astype(str), format=spelling, errors="coerce")
-    # Dates and counters that run on unbroken differ only in name.
-    unbroken = len(text) in (6, 10) and np.ptp(given // 100) == 0
-    if unbroken or dates.isna().mean() > 0.1:
-        return array
-    if dates.hasnans:
-        raise ValueError(
-            f"`{name}` looks like dates in the form {spelling}, but has "
-            f"{listing(given[dates.isna()].astype(np.int64))}. Correct them; or, if these are "
-            "plain numbers, subtract an offset."
-        )
-    return np.append(dates.to_numpy(), np.datetime64("NaT", "s"))[index].reshape(array.shape)
+    if np.datetime_data(array.dtype)[0] in "YM":
+        array = array.astype("datetime64[D]")
+    return array - np.datetime64(0, "D")

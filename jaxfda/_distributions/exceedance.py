@@ -1,36 +1,21 @@
 """A batch of exceedance distributions, and the questions that it answers."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import equinox as eqx
-import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, Float
 
-from .._checks.arguments import (
-    as_count,
-    as_non_negative,
-    as_numbers,
-    as_positive,
-    as_share,
-    as_thresholds,
-    check_resolved,
-    check_size,
-    one_each,
-    one_or_each,
-    require,
-    without_infinite_rows,
-)
-from .._checks.messages import flagged, has_nan, missing, refuse, warn
+from .._checks.arguments import as_count, as_positive, as_share, as_thresholds, check_size
+from .._checks.messages import flagged, missing, refuse, warn
 from .._checks.types import Frame, Ids, Numbers, Selector
 from .._data.labels import Labels
-from .._data.pairing import along_dimensions, in_curve_order, labels_of, select, with_ids
+from .._data.pairing import select
 from .._data.tables import long_frame
 from .._runtime.arrays import (
     AnyArray,
     as_working,
-    epsilon,
     known,
     on_host,
     surely,
@@ -40,17 +25,12 @@ from .._runtime.arrays import (
     where,
 )
 from .._runtime.chunks import BLOCK, map_rows
-from .._runtime.sizes import pad, padded_length
 from . import functionals
-from .laws import Distribution, Law, Piecewise, Soft, Table, graded_levels, midpoints, stored_levels
-from .partial import Partial, is_cut, read_table
+from .given import as_levels, read_quantiles, read_samples, read_survival
+from .laws import Distribution, Law, Observed, Soft, Table, graded_levels, midpoints, stored_levels
+from .partial import Partial, is_cut
 
 _MOST_LEVELS = 10**6  # Float32 could not tell many more apart.
-
-
-class Observed(NamedTuple):
-    duration: Float[AnyArray, " n"]
-    coverage: Float[AnyArray, " n"]
 
 
 class Exceedance(eqx.Module):
@@ -88,28 +68,7 @@ class Exceedance(eqx.Module):
             >>> fda.Exceedance.from_quantiles([0.0, 8.0], levels=[0, 1]).survival(6).tolist()
             [0.25]
         """
-        array, labels = _as_batch(values, ids)
-        if array.ndim != 2:
-            raise ValueError(f"`values` must have shape (n, m) or (m,), not {array.shape}.")
-        count, length = array.shape
-        grid = midpoints(length) if levels is None else _as_levels(levels, "levels")
-        grid = one_each(grid, length, "levels", "quantile")
-        time, coverage = _as_duration(duration, labels), np.ones(count)
-        unordered = ~(grid[1:] > grid[:-1]).all() | (grid != grid).any()
-        coverage = refuse(coverage, unordered, lambda _: "`levels` must increase.")
-        array = as_working(array)
-        if not (surely(array[:, 1:] >= array[:, :-1]) and surely_finite(array[:, [0, -1]])):
-            array = without_infinite_rows(array, "values")
-            coverage = refuse(
-                where(has_nan(array), np.nan, coverage),
-                map_rows(_falls, array, cost=length),
-                lambda rows: (
-                    f"`values` must not decrease along a row, but do for {labels.name(rows)}. For "
-                    "raw readings use `from_samples`; to repair quantiles, `project_monotone`."
-                ),
-            )
-        observed = Observed(as_working(coverage * time), as_working(coverage))
-        return Exceedance(Table(array, as_working(grid[None])), observed, labels)
+        return Exceedance(*read_quantiles(values, levels, duration, ids))
 
     @staticmethod
     def from_samples(
@@ -134,27 +93,7 @@ class Exceedance(eqx.Module):
             >>> fda.Exceedance.from_samples(field, weights=[[1, 2], [1, 2]]).survival(3).tolist()
             [0.75]
         """
-        array, labels = _as_batch(values, ids)
-        array = without_infinite_rows(array, "values")
-        cells = along_dimensions(1.0 if weights is None else weights, values, "weights")
-        cells = as_non_negative(cells, "weights")
-        trailing = zip(cells.shape[::-1], array.shape[::-1], strict=False)
-        if cells.ndim > array.ndim or any(a not in (1, b) for a, b in trailing):
-            raise ValueError(
-                f"`weights` of shape {cells.shape} do not broadcast against `values` of shape "
-                f"{array.shape}."
-            )
-        cells = where(np.ones((1, *array.shape[1:]), bool), cells, 0)
-        array, cells = (as_working(x.reshape(len(x), -1)) for x in (array, cells))
-        size = padded_length(array, 1)
-        rows = pad(array, size, np.nan, axis=1), pad(cells, size, 0, axis=1)
-        law, observed = map_rows(_weighted_sample, rows, cost=size)
-        if len(empty := missing(observed.duration)):
-            warn(
-                f"The exceedance is NaN for {labels.name(empty)}: no value with any weight is "
-                "present."
-            )
-        return Exceedance(law, observed, labels)
+        return Exceedance(*read_samples(values, weights, ids))
 
     @staticmethod
     def from_survival(
@@ -181,12 +120,7 @@ class Exceedance(eqx.Module):
             >>> table.time_above([5, 20]).tolist()
             [[18.0, 6.0]]
         """
-        array, labels = _as_batch(shares, ids, "shares")
-        if array.ndim != 2:
-            raise ValueError(f"`shares` must have shape (n, m) or (m,), not {array.shape}.")
-        time = _as_duration(duration, labels)
-        law, present = read_table(array, thresholds, time, labels)
-        return Exceedance(law, Observed(as_working(present * time), as_working(present)), labels)
+        return Exceedance(*read_survival(shares, thresholds, duration, ids))
 
     def clipped(self) -> "Exceedance":
         """With any time that lies outside a `from_survival` table put at the table's ends."""
@@ -200,7 +134,7 @@ class Exceedance(eqx.Module):
 
     @property
     def coverage(self) -> Float[Array, " n"]:
-        """That time as a share of the curve's span."""
+        """That time as a share of the curve's span, or of its whole period."""
         return to_jax(self.observed.coverage)
 
     @property
@@ -208,17 +142,22 @@ class Exceedance(eqx.Module):
         """A unique label for each curve."""
         return self.labels.ids
 
-    def survival(self, u: Numbers) -> Float[Array, "n *m"]:
-        """S(u), the share of observed time at or above u: eq. 13, exact for the joined readings."""
-        return self._evaluate(functionals.survival, as_thresholds(u, "u"))
+    def survival(self, u: Numbers, *, strict: bool = False) -> Float[Array, "n *m"]:
+        """S(u), the share of observed time at or above u, or only above it if `strict`.
+
+        That is eq. 13, exact for the joined readings.
+        """
+        share = functionals.strict_survival if strict else functionals.survival
+        return self._evaluate(share, as_thresholds(u, "u"))
 
     def cdf(self, u: Numbers) -> Float[Array, "n *m"]:
         """F(u) = 1 − S(u), the share of observed time strictly below u."""
         return self._evaluate(functionals.cdf, as_thresholds(u, "u"))
 
-    def time_above(self, u: Numbers) -> Float[Array, "n *m"]:
-        """The time at or above u."""
-        return self._evaluate(functionals.time_above, as_thresholds(u, "u"))
+    def time_above(self, u: Numbers, *, strict: bool = False) -> Float[Array, "n *m"]:
+        """The time at or above u, or only above it if `strict`."""
+        time = functionals.time_strictly_above if strict else functionals.time_above
+        return self._evaluate(time, as_thresholds(u, "u"))
 
     def time_below(self, u: Numbers) -> Float[Array, "n *m"]:
         """The time strictly below u."""
@@ -231,9 +170,24 @@ class Exceedance(eqx.Module):
             raise ValueError("`low` must not exceed `high`.")
         return self._evaluate(functionals.time_between, *ends)
 
+    def area_above(self, u: Numbers) -> Float[Array, "n *m"]:
+        """∫ max(Y(t) − u, 0) dt over observed time: degree-days, or area over a glucose limit.
+
+        For a soft distribution the maximum is a softplus.
+
+        Examples:
+            >>> fda.exceedance(fda.Curves.from_grid([0, 4, 0])).area_above([0, 2]).tolist()
+            [[4.0, 1.0]]
+        """
+        return self._evaluate(functionals.area_above, as_thresholds(u, "u"))
+
+    def area_below(self, u: Numbers) -> Float[Array, "n *m"]:
+        """∫ max(u − Y(t), 0) dt over observed time, such as heating degree-days."""
+        return self._evaluate(functionals.area_below, as_thresholds(u, "u"))
+
     def quantile(self, q: Numbers) -> Float[Array, "n *m"]:
         """Q(q), the least value that the curve is at or below for a share q of its time: eq. 14."""
-        return self._evaluate(functionals.quantile, _as_levels(q, "q"))
+        return self._evaluate(functionals.quantile, as_levels(q, "q"))
 
     def mean(self) -> Float[Array, " n"]:
         """The mean value over observed time."""
@@ -362,42 +316,6 @@ def tabulate(batch: Exceedance, levels: Float[AnyArray, " m"]) -> Float[AnyArray
     if same and isinstance(batch.law, Table) and surely_finite(batch.observed.duration):
         return on_host(batch.law.quantiles)
     return _evaluate(batch, functionals.quantile, levels)
-
-
-def _as_batch(values: Any, ids: Any, name: str = "values") -> tuple[AnyArray, Labels]:
-    """An array with a row for each distribution, and their labels."""
-    array = as_numbers(values, name)
-    if array.ndim == 0 or array.size == 0:
-        raise ValueError(f"`{name}` must hold at least one row, but has shape {array.shape}.")
-    array, indexed = (array[None], None) if array.ndim == 1 else (array, values)
-    labels = with_ids(labels_of(indexed, len(array)), ids)
-    if name == "values":
-        check_resolved(array.reshape(len(array), -1), name, labels.name)
-    return array, labels
-
-
-def _as_duration(duration: Any, labels: Labels) -> Float[AnyArray, " #n"]:
-    time = as_positive(in_curve_order(duration, labels, "duration"), "duration")
-    return one_or_each(time, len(labels), "duration")
-
-
-def _falls(quantiles: Float[Array, " m"]) -> Bool[Array, ""]:
-    """Whether they decrease by more than rounding, judged by their bulk and not by a wild one."""
-    tail = min(len(quantiles) // 10 + 1, (len(quantiles) - 1) // 2)
-    bulk = jnp.maximum(jnp.abs(quantiles[tail]), jnp.abs(quantiles[-1 - tail]))
-    rounding = min(epsilon() ** 0.6, 2e-6) * jnp.maximum(jnp.abs(quantiles[1:]), bulk)
-    return jnp.any(jnp.diff(quantiles) < -rounding)
-
-
-def _weighted_sample(row: tuple[Array, Array]) -> tuple[Piecewise, Observed]:
-    values, cells = row
-    values, weights = (jnp.where(jnp.isnan(values), 0, x) for x in (values, cells))
-    duration = jnp.where(weights.sum() > 0, weights.sum(), jnp.nan)
-    return Piecewise(values, weights, linear=False), Observed(duration, duration / cells.sum())
-
-
-def _as_levels(value: Any, name: str) -> AnyArray:
-    return require(as_numbers(value, name), lambda q: (q >= 0) & (q <= 1), name, "from 0 to 1")
 
 
 def _as_delta(delta: Any) -> tuple[AnyArray, ...]:

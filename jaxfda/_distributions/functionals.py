@@ -47,6 +47,25 @@ def time_below(law: Law, duration: Array, u: Array) -> Array:
     return _time(law, duration, law.segments().weights.sum() - law.above(u))
 
 
+def strict_survival(law: Law, duration: Array, u: Array) -> Array:
+    return _share(law, law.above(u, strictly=True))
+
+
+def time_strictly_above(law: Law, duration: Array, u: Array) -> Array:
+    return _time(law, duration, law.above(u, strictly=True))
+
+
+def area_above(law: Law, duration: Array, u: Array, sign: int = 1) -> Array:
+    """∫ max(Y(t) − u, 0) dt over observed time, which is the integral of `time_above` beyond u."""
+    finite = jnp.isfinite(u)
+    excess = in_blocks(jax.vmap(lambda level: law.excess(level, sign)), jnp.where(finite, u, 0))
+    return jnp.where(finite, duration * excess, jnp.where(sign * u > 0, 0, jnp.inf))
+
+
+def area_below(law: Law, duration: Array, u: Array) -> Array:
+    return area_above(law, duration, u, -1)
+
+
 def time_between(law: Law, duration: Array, low: Array, high: Array) -> Array:
     weight = law.above(low) - law.above(high, strictly=True)
     return jnp.where(low <= high, _time(law, duration, jnp.where(weight < 0, 0, weight)), jnp.nan)

@@ -13,8 +13,7 @@ from jaxtyping import Array, Float
 from .._checks.arguments import as_finite, as_positive, check_size
 from .._checks.messages import missing, warn
 from .._checks.types import Numbers
-from .._data.curves import Curves, as_curves
-from .._data.pairing import matching_order
+from .._data.curves import Curves, as_curves, in_order_of
 from .._math.arithmetic import ratio
 from .._math.ordering import bisect, latest, positions
 from .._runtime.arrays import as_working, to_jax
@@ -22,8 +21,7 @@ from .._runtime.chunks import BLOCK, in_blocks, map_rows
 from .._runtime.precise import Precise
 from .._runtime.primitives import at, running_count, shifted, sort
 from .._runtime.sizes import pad
-from .spells import Timeline, timeline
-from .transform import step_halves
+from .transform import Timeline, step_halves, timeline
 
 
 def joint_exceedance(
@@ -63,13 +61,9 @@ def joint_exceedance(
         raise ValueError(
             "Every batch in `curves` must hold as many curves, in the same unit of time."
         )
-    orders = [matching_order(first.labels, x.labels, "The batches in `curves`") for x in others]
-    curves = [
-        first,
-        *(x if order is None else x[order] for x, order in zip(others, orders, strict=True)),
-    ]
-    if len({x.labels.keys for x in curves if x.labels.origin == "table"}) > 1:
-        raise ValueError("The batches in `curves` must have the same ids, but share none.")
+    if len({batch.cut for batch in curves if batch.cut}) > 1:
+        raise ValueError("Every batch in `curves` must have the same `period` and `between`.")
+    curves = [first, *(in_order_of(first, x, "The batches in `curves`") for x in others)]
     given = [as_finite(u, "thresholds") for u in thresholds]
     shape = np.broadcast_shapes(*(u.shape for u in given))
     check_size((len(first), *shape), "The result", "Ask about fewer thresholds at once.")

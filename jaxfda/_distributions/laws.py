@@ -192,6 +192,11 @@ class Table(Law):
         return Table(-self.quantiles[::-1], 1 - self.levels[::-1])
 
 
+class Observed(NamedTuple):
+    duration: Float[AnyArray, " n"]
+    coverage: Float[AnyArray, " n"]
+
+
 class Distribution(NamedTuple):
     """What the estimators see of one curve's exceedance, or of a chunk of them."""
 

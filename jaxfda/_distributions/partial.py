@@ -61,7 +61,10 @@ class Partial(Law):
         return jnp.where(self.outside.any(), jnp.nan, self.clipped.mean())
 
     def excess(self, threshold: Array, sign: float = 1) -> Array:
-        unknown = self.outside[int(sign > 0)] > 0
+        near, far = (0, 1) if sign > 0 else (1, 0)
+        # Time beyond the near limit may or may not pass a threshold that is beyond it too.
+        unplaced = (self.outside[near] > 0) & (sign * threshold < sign * self.limits[near])
+        unknown = (self.outside[far] > 0) | unplaced
         return jnp.where(unknown, jnp.nan, self.clipped.excess(threshold, sign))
 
     def support(self) -> tuple[Array, Array]:

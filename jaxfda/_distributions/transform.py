@@ -1,6 +1,6 @@
 """Turn curves into exceedance distributions."""
 
-from typing import cast
+from typing import NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
@@ -16,13 +16,22 @@ from .._data.pairing import companion, in_curve_order
 from .._data.sampling import Curve, Sampling
 from .._math.arithmetic import ratio
 from .._math.ordering import latest, positions
-from .._runtime.arrays import AnyArray, as_working, epsilon, held_constant, surely, take_rows, where
+from .._runtime.arrays import (
+    AnyArray,
+    as_working,
+    epsilon,
+    held_constant,
+    surely,
+    take,
+    take_rows,
+    where,
+)
 from .._runtime.chunks import map_rows
 from .._runtime.compiling import compiled_if_traced, either
 from .._runtime.primitives import at, bin_sums, running_count, shifted
 from .._runtime.sizes import pad
-from .exceedance import Exceedance, Observed, as_exceedance
-from .laws import Piecewise, Soft
+from .exceedance import Exceedance, as_exceedance
+from .laws import Observed, Piecewise, Soft
 
 
 def exceedance(curves: Curves, *, interpolation: str = "linear") -> Exceedance:
@@ -51,6 +60,9 @@ def exceedance(curves: Curves, *, interpolation: str = "linear") -> Exceedance:
     if interpolation not in ("linear", "step"):
         raise ValueError(f"`interpolation` must be 'linear' or 'step', not {interpolation!r}.")
     law, observed = _piecewise(curves.values, curves.sampling, linear=interpolation == "linear")
+    if curves.whole is not None:
+        whole = take(curves.whole, np.s_[:, int(law.linear)])
+        observed = observed._replace(coverage=_coverage(observed.duration, whole))
     if law.linear:
         duration = unless_crowded(curves, observed.duration, "no line can be drawn through them")
         observed = observed._replace(duration=duration)
@@ -129,6 +141,22 @@ def pool(exceedances: Exceedance, groups: Ids | str) -> Exceedance:
     return Exceedance(law, observed, labels)
 
 
+class Timeline(NamedTuple):
+    """A curve's segments, with the times that put them in order."""
+
+    law: Piecewise
+    duration: Array
+    sampling: Sampling
+
+
+def timeline(curves: Curves, interpolation: str) -> Timeline:
+    batch = exceedance(curves, interpolation=interpolation)
+    law, duration = cast(Piecewise, batch.law), batch.observed.duration
+    if not law.linear:
+        duration = unless_crowded(curves, duration, "their order is unknown")
+    return Timeline(law, duration, curves.sampling)
+
+
 def _end_to_end(group: tuple[Piecewise, Observed, Array]) -> tuple[Piecewise, Observed]:
     """A curve's first knot has no weight, so nothing is drawn from one curve to the next."""
     law, (duration, coverage), filled = group
@@ -156,8 +184,11 @@ def _piecewise(values: Array, sampling: Sampling, *, linear: bool) -> tuple[Piec
         span = sampling.span + sampling.interval
     total = weights.sum(1)
     duration = where((total > 0) & ~has_nan(held_constant(knots).max(1)), total, np.nan)
-    coverage = where(duration > span, 1, duration / span)
-    return Piecewise(knots, weights, linear), Observed(duration, coverage)
+    return Piecewise(knots, weights, linear), Observed(duration, _coverage(duration, span))
+
+
+def _coverage(duration: AnyArray, whole: AnyArray) -> AnyArray:
+    return where(duration > whole, 1, duration / whole)
 
 
 def _carry_forward(row: tuple[Array, Array]) -> Array:

@@ -13,8 +13,8 @@ from .._runtime.arrays import as_working, to_jax
 from .._runtime.chunks import map_rows
 from .._runtime.compiling import compiled
 from .._runtime.sizes import pad, padded_length
-from .exceedance import Exceedance, Observed, as_exceedance, choose_levels, tabulate
-from .laws import Cells, Distribution, Law, Table, level_weights
+from .exceedance import Exceedance, as_exceedance, choose_levels, tabulate
+from .laws import Cells, Distribution, Law, Observed, Table, level_weights
 
 # Levels near 1 are too coarse in float32 for the top of a longer curve, so it is turned over.
 _LONGEST_UNMIRRORED = 2**12

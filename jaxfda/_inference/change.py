@@ -81,8 +81,8 @@ def change_point(
     Args:
         exceedances: The distributions. NaN ones are left out, with a warning.
         key: A JAX random key.
-        order: Each one's place in time, or the name of an id column; by default its position.
-            Curves at one time stay together.
+        order: Each one's place in time, or the name of an id column; by default its period,
+            or else its position. Curves at one time stay together.
         replicates: How many sign flips to draw.
 
     Returns:
@@ -97,7 +97,8 @@ def change_point(
     batch, key = as_exceedance(exceedances, "exceedances", whole=False).clipped(), as_key(key)
     count, replicates = len(batch), as_count(replicates, "replicates", 1)
     warn_of_missing(batch, "search for a change")
-    order = np.arange(count) if order is None else order
+    if order is None:
+        order = np.arange(count) if batch.labels.edges is None else "period"
     design = Design(groups=np.arange(count), order=order)  # Ids in parts imply no groups here.
     sample = read_sample(batch.labels, None, design, ~has_nan(batch.observed.duration))
     found = known((sample.series, sample.complete))

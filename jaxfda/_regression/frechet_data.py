@@ -10,6 +10,7 @@ from jaxtyping import Array, Float
 from .._checks.arguments import Bounds
 from .._checks.messages import has_nan, missing
 from .._data.covariates import Covariates, for_pairing
+from .._data.pairing import order_of
 from .._data.sample import Design, Sample, read_sample
 from .._distributions.exceedance import Exceedance, as_exceedance, choose_levels, tabulate
 from .._distributions.wasserstein import warn_of_missing
@@ -54,6 +55,8 @@ def read_frechet_data(
     usable[missing(duration)] = False
     reserved = design.weights, design.groups, design.strata
     covariates, offsets = Covariates.learn(x, labels, usable, formula, reserved, design.order)
+    if design.order is None and design.strata is None:
+        design = design._replace(order=order_of(labels))
     sample = read_sample(labels, x, design, ~has_nan(duration))
     if (rows := known((offsets, sample.weights))) is not None:
         check(covariates, rows[0][rows[1] > 0])

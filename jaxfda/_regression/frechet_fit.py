@@ -20,8 +20,8 @@ from .._checks.types import Frame, Numbers
 from .._data.covariates import Covariates
 from .._data.labels import Labels
 from .._data.sample import Sample
-from .._distributions.exceedance import Exceedance, Observed
-from .._distributions.laws import Table, level_weights
+from .._distributions.exceedance import Exceedance
+from .._distributions.laws import Observed, Table, level_weights
 from .._distributions.partial import Partial, averaged
 from .._distributions.wasserstein import squared_distance
 from .._math.arithmetic import extent, nearest_zero, ratio, snapped, weighted_mean

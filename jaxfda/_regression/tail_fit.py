@@ -16,8 +16,8 @@ from .._checks.messages import flagged, has_nan, missing, warn
 from .._checks.types import Frame, Numbers
 from .._data.labels import Labels
 from .._data.sample import Sample
-from .._distributions.exceedance import Exceedance, Observed
-from .._distributions.laws import Table
+from .._distributions.exceedance import Exceedance
+from .._distributions.laws import Observed, Table
 from .._runtime.arrays import as_working, surely, to_jax, where
 from .._runtime.chunks import map_rows
 from .fit import Fit, cross_validate

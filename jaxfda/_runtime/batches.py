@@ -1,6 +1,7 @@
-"""Run a user's function of an index on many indices, a batch at a time, on every device."""
+"""Run a user's function on many indices or rows, a batch at a time, on every device."""
 
 import functools
+import threading
 import time
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -13,7 +14,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxtyping import Array, PyTree
 
 from .arrays import AnyArray, devices, host_buffer, is_concrete, is_key, on_cpu, to_jax
-from .chunks import across_devices, in_blocks, power_of_two
+from .chunks import BLOCK, across_devices, in_blocks, map_rows, power_of_two
 from .compiling import Options, compiler_options
 from .threads import cores, on_threads
 from .tracing import Traced, digest, equations
@@ -22,6 +23,8 @@ from .tracing import Traced, digest, equations
 _CPU_BUDGET = 2**18
 _ACCELERATOR_BUDGET = 2**27
 _LAPACK = {x for x in vars(jax.lax.linalg).values() if isinstance(x, Primitive)}
+_STEPS = 8  # About how many passes a user's function makes over its largest array.
+_one_at_a_time = threading.Lock()
 
 
 class Batches:
@@ -108,12 +111,33 @@ class Batches:
         """
         if not on_cpu() or len(devices()) > 1:
             return 1
-        if not any(step.primitive in _LAPACK for step in equations(self.function.steps.jaxpr)):
+        if not _calls_lapack(self.function):
             return cores()
         batch = jax.make_jaxpr(functools.partial(_batch, self.function.steps))
         steps = equations(batch(np.zeros(self.size, np.uint32), self.function.constants).jaxpr)
         batched = any(x.primitive in _LAPACK and x.invars[0].aval.ndim > 2 for x in steps)
         return 1 if batched else cores()
+
+
+def over_rows(function: Traced, rows: np.ndarray) -> PyTree:
+    """Stack `function(row)`, sharing the rows among the cores unless LAPACK could deadlock them."""
+    function = to_jax(function)
+    if not (on_cpu() and _calls_lapack(function)):
+        return map_rows(_called, rows, function, cost=function.cost, repeats=_STEPS)
+    with _one_at_a_time:  # Dask calls from several threads.
+        parts = [
+            map_rows(_called, rows[k : k + BLOCK], function, cost=1, repeats=function.cost * _STEPS)
+            for k in range(0, len(rows), BLOCK)
+        ]
+    return jax.tree.map(lambda *blocks: np.concatenate(blocks), *parts)
+
+
+def _called(row: Array, function: Traced) -> PyTree:
+    return function(row)
+
+
+def _calls_lapack(function: Traced) -> bool:
+    return any(step.primitive in _LAPACK for step in equations(function.steps.jaxpr))
 
 
 def _batch(steps: Any, indices: Array, constants: list[Array]) -> list[Array]:

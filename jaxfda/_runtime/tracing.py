@@ -50,6 +50,19 @@ class _Saved(NamedTuple):
         return cloudpickle.loads, (cloudpickle.dumps((self.value,)),)
 
 
+class Snapshot:
+    """A function that other processes receive as it stood when this was made."""
+
+    def __init__(self, function: Callable[..., Any]):
+        self.function, self.saved = function, cloudpickle.dumps(function)
+
+    def __call__(self, *arguments: Any) -> Any:
+        return self.function(*arguments)
+
+    def __reduce__(self) -> tuple:
+        return cloudpickle.loads, (self.saved,)
+
+
 @dataclasses.dataclass(frozen=True)
 class _Steps:
     jaxpr: Any = dataclasses.field(compare=False)
