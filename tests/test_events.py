@@ -1,8 +1,10 @@
 import itertools
+import pickle
 
 import jax
 import numpy as np
 import oracles
+import pandas as pd
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -49,21 +51,100 @@ def typical(pairs):
     return np.median(np.diff(times[~np.isnan(values)])) <= 2
 
 
-@pytest.mark.parametrize("interpolation", ["linear", "step"])
+def slow_spells(margins, beyond, min_length, min_break, onset):
+    """The first and last place of each spell on the fine grid, run by run."""
+    states, found, place, is_open = np.where(np.isnan(margins), -1, beyond), [], 0, False
+    for state, run in itertools.groupby(states):
+        length = len(list(run))
+        if state == 1 and is_open:
+            found[-1][1] = place + length
+        elif state == 1 and length >= 240 * onset:
+            found, is_open = [*found, [place, place + length]], True
+        elif state == -1 or length >= 240 * min_break:
+            is_open = False
+        place += length
+    return [(a, b) for a, b in found if b - a >= 240 * min_length]
+
+
+@pytest.mark.parametrize(
+    ("interpolation", "below", "strict", "rules"),
+    [
+        ("linear", False, False, (0, 0, 0)),
+        ("step", False, False, (0, 0, 0)),
+        ("linear", True, False, (2, 1.5, 0)),
+        ("linear", False, True, (0, 2.5, 1)),
+        ("step", True, True, (3, 2, 2)),
+    ],
+)
 @given(readings.filter(typical))
-def test_spells_match_a_fine_grid(interpolation, pairs):
-    values, times = unpack(pairs)
-    lengths = [
-        len(list(run)) / 240
-        for above, run in itertools.groupby(finely(values, times, interpolation) >= 2)
-        if above
-    ]
-    found = fda.spells(Curves.from_grid(values, times, max_gap=4), 2, interpolation=interpolation)
+def test_spells_match_a_fine_grid(interpolation, below, strict, rules, pairs):
+    (values, times), sign = unpack(pairs), -1 if below else 1
+    margins = sign * (finely(values, times, interpolation) - 2)
+    spans = slow_spells(margins, margins > 0 if strict else margins >= 0, *rules)
+    lengths = [(b - a) / 240 for a, b in spans]
+    curves = Curves.from_grid(values, times, max_gap=4)
+    options = dict(zip(["min_length", "min_break", "onset"], rules, strict=True))
+    options |= {"below": below, "strict": strict, "interpolation": interpolation}
+    found = fda.spells(curves, 2, **options)
     assert_allclose(
-        np.ravel(found),
-        [len(lengths), max(lengths, default=0), np.mean(lengths or np.nan)],
+        np.ravel([*found, found.total]),
+        [len(lengths), max(lengths, default=0), np.mean(lengths or np.nan), sum(lengths)],
         atol=1e-4,
     )
+    table = found.to_frame()
+    assert_allclose(table.length, lengths, atol=1e-4)
+    assert_allclose(table.peak, [2 + sign * margins[a:b].max() for a, b in spans], atol=0.01)
+    assert_allclose(table.area, [margins[a:b].clip(0).sum() / 240 for a, b in spans], atol=1e-3)
+    if interpolation == "linear":
+        assert_allclose(table[["start", "end"]], np.reshape(spans, (-1, 2)) / 240, atol=1e-4)
+    inside = sum(((a <= 240 * times) & (240 * times <= b) for a, b in spans), 0 * times) > 0
+    rest = fda.without_spells(curves, 2, **options)
+    # A line that starts or ends on the level has a reading on the spell's very edge.
+    clear = (values != 2) | (interpolation == "step")
+    assert (np.isnan(rest.values[0]) == (inside | np.isnan(values)))[clear].all()
+
+
+def test_spells_stay_a_tuple_of_three_and_a_pytree():
+    curves = Curves.from_grid([[1, 1, 0, 1], [0, 0, 0, 1]], ids=["a", "b"])
+    found = fda.spells(curves, [1, 5], interpolation="step")
+    number, _, _ = found
+    assert isinstance(found, tuple) and found[0] is number
+    copy = pickle.loads(pickle.dumps(found))
+    assert copy.to_frame(backend="polars").rows() == [
+        ("a", 1, 0, 2, 2, 1, 0),
+        ("a", 1, 3, 4, 1, 1, 0),
+        ("b", 1, 3, 4, 1, 1, 0),
+    ]
+    traced = jax.jit(lambda x, gap: fda.spells(x, [1, 5], interpolation="step", min_break=gap))
+    assert_allclose(traced(curves, 0.0).total, found.total)
+    assert_allclose(traced(curves, 2.0).total, [[4, 0], [1, 0]])
+    assert np.isnan(traced(curves, -1.0).total).all()
+    with pytest.raises(TypeError, match="plain call"):
+        traced(curves, 0.0).to_frame()
+    assert list(fda.spells(curves, 5).to_frame()) == "id start end length peak area".split()
+
+
+def test_spells_are_listed_by_date_in_their_own_zone():
+    times = pd.date_range("2024-03-30", periods=71, freq="h", tz="Europe/Paris")
+    table = pd.DataFrame({"t": times, "y": (np.arange(71) % 30 >= 25) * 2.0})
+    for period in (None, "day"):
+        curves = Curves.from_frame(table, time="t", value="y", period=period)
+        found = fda.spells(curves, 1).to_frame()
+        assert list(found.start) == list(times[[25, 55]] - pd.Timedelta("30min"))
+        assert list(found.end) == list(times[[30, 60]] - pd.Timedelta("30min"))
+        assert str(found.start.dt.tz) == "Europe/Paris"
+
+
+def test_nothing_is_drawn_across_a_dropped_spell_and_coverage_falls():
+    counts = Curves.from_grid([[0, 0, 4, 6, 0, 0, 8, 0, 2, 2], [1] * 10])
+
+    def worn(counts):
+        rest = fda.without_spells(counts, 0, below=True, min_length=2, interpolation="step")
+        steps, lines = fda.exceedance(rest, interpolation="step"), fda.exceedance(rest)
+        return steps.duration, steps.coverage, lines.duration, steps.time_above(4)
+
+    for found in (worn(counts), jax.jit(worn)(counts)):
+        assert_allclose(found, [[6, 10], [0.6, 1], [4, 9], [3, 0]], rtol=1e-6)
 
 
 def test_spells_of_a_least_length_and_of_empty_curves():
@@ -118,7 +199,7 @@ def test_derivatives(rng, x64):
         shares = fda.joint_exceedance([a, b], point[1]) + fda.joint_exceedance(
             [a, b], point[1], temperature=point[2]
         )
-        return shares.sum() + fda.spells(a, point[1][0]).longest.sum()
+        return shares.sum() + fda.spells(a, point[1][0], min_break=0.9).longest.sum()
 
     oracles.assert_derivatives(summary, (values, [0.1, -0.2], 0.3), rtol=1e-4)
     level = jax.grad(lambda y: summary((y, [0.0, 0.0], 0.3)))(np.round(values))

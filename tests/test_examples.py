@@ -37,7 +37,8 @@ def test_docstring(example):
 )
 def test_manual(page):
     text = page.read_text(encoding="utf-8")
-    exec("\n".join(re.findall(r"```python\n(.*?)```", text, re.DOTALL)), {})
+    if page.name != "recipes.md":  # Those need real tables, and have their own tests.
+        exec("\n".join(re.findall(r"```python\n(.*?)```", text, re.DOTALL)), {})
     for link in re.findall(r"\]\((?!http)([^)#]+)", text):
         assert (page.parent / link).exists()
 

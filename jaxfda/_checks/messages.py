@@ -3,6 +3,7 @@
 import contextlib
 import datetime
 import inspect
+import re
 import warnings
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
@@ -45,10 +46,18 @@ def renaming(name: str, users_name: str) -> Iterator[None]:
 def listing(items: Iterable[Any], noun: str = "") -> str:
     """Name the first few items: `curves 'a', 'b' and 3 more`."""
     items = list(items)
-    plain = (str(x) if isinstance(x, np.datetime64 | datetime.date) else x for x in items[:5])
-    shown = ", ".join(repr(x.item() if isinstance(x, np.generic) else x) for x in plain)
+    shown = ", ".join(repr(_plain(x)) for x in items[:5])
     more = f" and {len(items) - 5} more" if len(items) > 5 else ""
     return f"{noun}{'s' if noun and len(items) > 1 else ''} {shown}{more}".strip()
+
+
+def _plain(item: Any) -> Any:
+    """An id as a user would write it."""
+    if isinstance(item, tuple):
+        return tuple(map(_plain, item))
+    if isinstance(item, np.datetime64 | datetime.date):
+        return re.sub(r"[T ]00:00:00(\.0+)?$", "", str(item))
+    return item.item() if isinstance(item, np.generic) else item
 
 
 def flagged(mask: AnyArray) -> np.ndarray:

@@ -150,7 +150,6 @@ class _Job:
     def __call__(self, block: np.ndarray, *, shapes: list[tuple[int, ...]]) -> Any:
         with jax.enable_x64(self.precision.itemsize == 8):
             rows = as_numbers(block, "array").reshape(-1, block.shape[-1])
-            check_resolved(rows, "array", lambda _: "some cells")
             results = [np.full((len(rows), *x), np.nan, self.precision) for x in shapes]
             for program, cells in _by_completeness(rows):
                 chosen = rows if len(cells) == len(rows) else rows.T.take(cells, 1).T
@@ -162,13 +161,14 @@ class _Job:
 
 
 def _by_completeness(rows: Float[np.ndarray, "cells T"]) -> list[tuple[str, np.ndarray]]:
-    """The cells with every reading, and those with only some."""
+    """The cells with every reading, and those with only some, once all are checked."""
     low, high = rows.min(1), rows.max(1)
     complete = ~np.isnan(low)
     if not complete.all():
         low, high = np.fmin.reduce(rows, 1), np.fmax.reduce(rows, 1)
     if np.isinf([low, high]).any():
         raise ValueError("`array` holds infinity. Mark a missing reading with NaN.")
+    check_resolved(rows, "array", lambda _: "some cells")
     kinds = {"complete": complete, "incomplete": ~complete & ~np.isnan(low)}
     return [(name, flagged(cells)) for name, cells in kinds.items() if cells.any()]
 

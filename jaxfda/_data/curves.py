@@ -15,7 +15,7 @@ from .._checks.types import Duration, Frame, Ids, Numbers, Selector, Times
 from .._runtime.arrays import AnyArray, as_working, known, on_host, take_rows, to_jax, where
 from .._runtime.sizes import pad
 from .calendars import Cut
-from .difference import subtract
+from .difference import leeway, subtract
 from .fields import Axis, as_index, cell_labels
 from .labels import Labels, as_keys
 from .pairing import labels_of, matching_order, select, with_ids, with_rows_of, with_time_last
@@ -344,8 +344,8 @@ class Curves(eqx.Module):
                 raise ValueError(f"The curves' times do not match. Read both with the same {name}.")
         if len(other) > 1:
             other = in_order_of(self, other, "The curves subtracted")
-        pair = (Curve(x.values, x.sampling) for x in (self, other))
-        values, sampling = subtract(*pair, labels=self.labels)
+        pair = Curve(self.values, self.sampling), Curve(other.values, other.sampling)
+        values, sampling = subtract(*pair, self.labels, leeway(self.cut))
         values = to_jax(as_working(values))
         return dataclasses.replace(self, values=values, sampling=sampling, bandwidth=None)
 
@@ -379,7 +379,7 @@ def _as_subtrahend(other: Any) -> AnyArray:
             "Subtract a number or `Curves`, since an array could run along the curves or along "
             "time. Use `Curves.from_grid(array, times)`, or `with_values`."
         )
-    return number
+    return as_working(number)  # Rounded as the readings were, so that a tie stays one.
 
 
 def cut_up(records: Curves, pieces: Pieces, cut: Cut) -> Curves:

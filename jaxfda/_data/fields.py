@@ -13,6 +13,9 @@ from .pairing import is_xarray
 from .periods import Pieces
 from .times import Clock, as_local_dates, as_times, microseconds_in, zone_name, zone_of
 
+_BYTES_IN_A_PASS = 2**28
+_MOST_PASSES = 32
+
 
 class Axis(NamedTuple):
     """The times that all cells share, and how they are cut."""
@@ -68,7 +71,28 @@ def with_whole_series(array: Any, time: str) -> Any:
     """A Dask field in chunks that each hold all times of some cells."""
     if len(array.chunksizes[time]) == 1:
         return array
-    return array.chunk(dict.fromkeys(array.dims, "auto") | {time: -1})
+    import dask.array
+    import dask.config
+    from dask.graph_manipulation import clone
+
+    chunks = dict.fromkeys(array.dims, "auto") | {time: -1}
+    passes = min(-(-array.nbytes // _BYTES_IN_A_PASS), _MOST_PASSES)
+    if passes == 1 or array.ndim == 1 or dask.config.get("scheduler", None) == "dask.distributed":
+        return array.chunk(chunks)  # A cluster spills to disk as it turns the chunks round.
+    # Every cell needs every chunk of time. So that Dask need not hold them all, each slab of cells
+    # reads its own copy.
+    across = max(
+        (name for name in array.dims if name != time),
+        key=lambda name: (min(array.sizes[name], passes), len(array.chunksizes[name])),
+    )
+    step = -(-array.sizes[across] // passes)
+    slabs = [
+        array.copy(data=clone(array.data)).isel({across: slice(start, start + step)})
+        for start in range(0, array.sizes[across], step)
+    ]
+    cut = slabs[0].chunk(chunks).chunksizes
+    slabs = [slab.chunk({name: sizes[0] for name, sizes in cut.items()}).data for slab in slabs]
+    return array.copy(data=dask.array.concatenate(slabs, array.get_axis_num(across)))
 
 
 def as_index(dates: np.ndarray) -> Any:

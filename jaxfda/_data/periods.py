@@ -81,8 +81,7 @@ class Pieces(NamedTuple):
         if records.columns:
             parts = [as_keys(part[self.record]) for part in records.parts]
             ids = np.fromiter(zip(*parts, as_keys(ids), strict=True), object, len(ids))
-        origin = "given" if records.origin == "position" else records.origin
-        return Labels(ids, origin, (*records.columns, "period"), self.edges)
+        return Labels(ids, "table", (*records.columns, "period"), self.edges)
 
     def values(self, records: Float[AnyArray, "r T"]) -> Float[AnyArray, "n N"]:
         return where(self.index >= 0, take(records, (self.record[:, None], self.index)), np.nan)

@@ -11,6 +11,7 @@ from jaxtyping import Array, Bool, Float, Int
 from .._checks.arguments import as_count, as_numbers, as_scalar, check_size, require
 from .._checks.types import Numbers
 from .._data.curves import Curves, as_curves
+from .._data.difference import leeway
 from .._data.labels import Labels
 from .._data.readings import sampling_at
 from .._data.sampling import Sampling, find_gaps
@@ -89,10 +90,14 @@ def _on_one_grid(curves: Curves) -> tuple[Int[AnyArray, "rows G"], Sampling]:
         )
     times, index, intervals = given
     rows, times, index = np.nonzero(index >= 0)[0], times[index >= 0], index[index >= 0]
-    grid, place = np.unique(times, return_inverse=True)
+    interval = np.median(intervals[intervals > 0]) if (intervals > 0).any() else 0
+    (grid, place), slack = np.unique(times, return_inverse=True), leeway(curves.cut) * interval
+    apart = np.diff(grid, prepend=-np.inf) > slack
+    grid, place = grid[apart], (np.cumsum(apart) - 1)[place]
     new = np.diff(rows * len(grid) + place, prepend=-1) != 0
-    finer = len(grid) > 1 and np.median(np.diff(grid)) < 0.5 * np.nanmedian(intervals)
-    if finer or not np.sum(np.bincount(place[new])[place] > 1) > len(place) / 2:
+    finer = len(grid) > 1 and np.median(np.diff(grid)) < 0.5 * interval
+    pooled = np.sum(np.bincount(place[new])[place] > 1) > len(place) / 2
+    if finer or not pooled or (times - grid[place] > slack).any():
         raise ValueError(
             "The times of `curves` do not match, so there is nothing to pool at each. Cut records "
             "with `period`, bring curves to one grid with `smooth(..., grid=)`, or for sparse ones "
