@@ -23,6 +23,9 @@ nav:
   - Quick start: index.md
   - questions.md
   - data.md
+  - records.md
+  - recipes.md
+  - components.md
   - expectiles.md
   - tail-benchmarks.md
   - effects.md

@@ -45,7 +45,7 @@ from ._smoothing.climatology import climatology
 from ._smoothing.denoise import denoise
 from ._smoothing.smoothing import smooth
 
-__version__ = "0.5.0"
+__version__ = "0.6.0"
 
 __all__ = [
     "Backtest",

@@ -121,7 +121,7 @@ def test_spells_stay_a_tuple_of_three_and_a_pytree():
     assert np.isnan(traced(curves, -1.0).total).all()
     with pytest.raises(TypeError, match="plain call"):
         traced(curves, 0.0).to_frame()
-    assert list(fda.spells(curves, 5).to_frame()) == "id start end length peak area".split()
+    assert " ".join(fda.spells(curves, 5).to_frame()) == "id start end length peak area"
 
 
 def test_spells_are_listed_by_date_in_their_own_zone():

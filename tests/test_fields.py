@@ -1,5 +1,4 @@
 import dask
-import dask.array
 import distributed
 import jax
 import numpy as np
@@ -10,6 +9,7 @@ from numpy.testing import assert_allclose
 
 import jaxfda as fda
 from jaxfda import Curves
+from jaxfda._data import fields
 
 
 def field_of(rng, calendar="standard"):
@@ -89,7 +89,7 @@ def test_a_function_that_calls_lapack(rng):
     assert_allclose(found, np.linalg.det(field.values.T.reshape(40, 4, 4)), atol=1e-4)
 
 
-def test_dask_fields_are_lazy_and_run_on_a_cluster(rng):
+def test_dask_fields_are_lazy_and_run_on_a_cluster(rng, monkeypatch):
     field, lazy = field_of(rng), []
 
     def refuse(*_, **__):
@@ -111,8 +111,26 @@ def test_dask_fields_are_lazy_and_run_on_a_cluster(rng):
         distributed.Client(cluster),
     ):
         results.append(lazy[0].compute())
+        monkeypatch.setattr(fields, "_BYTES_IN_A_PASS", 1)
+        once = fda.map_cells(hot, field.chunk(time=100), period="year")
+        assert once.data.npartitions == 1
+        results.append(once.compute())
     for found in results:
         xr.testing.assert_allclose(found, expected)
+
+
+def test_a_large_field_in_chunks_of_time_is_read_a_slab_at_a_time(rng, monkeypatch):
+    field, reads = field_of(rng), []
+
+    def read(block):
+        reads.append(block.size)
+        return block
+
+    lazy = field.copy(data=field.chunk(time=600).data.map_blocks(read, meta=field.values[:0]))
+    monkeypatch.setattr(fields, "_BYTES_IN_A_PASS", field.nbytes // 3)
+    found = fda.map_cells(hot, lazy, period="year").compute()
+    xr.testing.assert_allclose(found, counted(field).transpose(..., "period"))
+    assert sum(reads) == 3 * field.size
 
 
 def test_the_precision_goes_with_the_job(rng):

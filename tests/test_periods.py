@@ -175,6 +175,7 @@ DAYS = record(hours("2024-01-01", "2024-01-03"))
         (record(np.arange(9)), {}, "needs dates, but `t` holds plain numbers"),
         (record(pd.to_timedelta(np.arange(9), "h")), {}, "needs dates, but `t` holds durations"),
         (record([*DAYS.t[:3], None]), {}, "`t` is missing"),
+        (DAYS.assign(y=np.nan, who=1), {"id": "who"}, "'y' is blank throughout"),
         (DAYS, {"period": "D"}, "`period` must be 'day'"),
         (DAYS, {"period": None, "between": ("22:00", "06:00")}, "needs `period`"),
         (DAYS, {"between": "22:00-06:00"}, "two times of day"),

@@ -3,7 +3,9 @@
 Moments here are microseconds since 1970 on the local clock, as floats, which hold them exactly.
 """
 
+import functools
 import re
+import warnings
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -29,11 +31,11 @@ class Calendar(NamedTuple):
             return months.astype("datetime64[M]").astype("datetime64[D]").astype(int)
         import cftime
 
-        dates = [
-            cftime.datetime(1970 + k // 12, 1 + k % 12, 1, calendar=self.name, has_year_zero=True)
-            for k in months.tolist()
-        ]
-        return np.asarray(cftime.date2num(dates, "days since 1970-01-01"))
+        # A run that starts in year 1 needs the year before, whatever its calendar calls that.
+        date = functools.partial(cftime.datetime, calendar=self.name, has_year_zero=True)
+        with warnings.catch_warnings(action="ignore", category=cftime.CFWarning):
+            dates = [date(1970 + k // 12, 1 + k % 12, 1) for k in months.tolist()]
+            return np.asarray(cftime.date2num(dates, "days since 1970-01-01"))
 
     def dates(self, days: Int[np.ndarray, " k"]) -> np.ndarray:
         if self.name is None:

@@ -17,9 +17,10 @@ from .._checks.types import Duration, Numbers
 from .._runtime.arrays import float_type
 from .._runtime.batches import over_rows
 from .._runtime.tracing import Snapshot, Traced
-from .curves import Curves, on_axis
+from .curves import Curves
 from .fields import Axis, as_index, with_whole_series
 from .labels import Labels
+from .records import from_cells
 from .times import as_unit
 
 if TYPE_CHECKING:
@@ -133,7 +134,7 @@ class _Job:
         return self._traced(self._curves)
 
     def _curves(self, series: Any) -> Curves:
-        return on_axis(series[None], self.axis, Labels.of(None, 1), self.max_gap)
+        return Curves(**from_cells(series[None], self.axis, Labels.of(None, 1), self.max_gap))
 
     def _traced(self, curves: Callable[[Array], Curves]) -> Traced:
         def apply(series: Float[Array, " T"]) -> dict[str, Array]:

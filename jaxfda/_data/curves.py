@@ -10,7 +10,6 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from .._checks.arguments import as_finite, as_numbers, as_utc_array, check_size
-from .._checks.messages import warn
 from .._checks.types import Duration, Frame, Ids, Numbers, Selector, Times
 from .._runtime.arrays import AnyArray, as_working, known, on_host, take_rows, to_jax, where
 from .._runtime.sizes import pad
@@ -19,11 +18,11 @@ from .difference import leeway, subtract
 from .fields import Axis, as_index, cell_labels
 from .labels import Labels, as_keys
 from .pairing import labels_of, matching_order, select, with_ids, with_rows_of, with_time_last
-from .periods import Pieces
 from .readings import from_arrays
+from .records import from_cells, from_table
 from .sampling import Curve, Sampling
 from .tables import LongTable, id_column, long_frame, pack
-from .times import as_local_dates, as_times, as_unit, microseconds_in, zone_name, zone_of
+from .times import as_times, as_unit, zone_name, zone_of
 
 if TYPE_CHECKING:
     from pandas import Index
@@ -213,23 +212,7 @@ class Curves(eqx.Module):
             (['a', 'b'], [[60.0, 65.0], [70.0, 80.0]])
         """
         table, unit = LongTable.read(frame, id, time, value), as_unit(time_unit)
-        names, zone = (value, time), zone_name(table.zone, table.times)
-        if period is None and between is None:
-            times, unit, dated = as_times(table.times, time, unit, spelling=time_format)
-            values, times = table.by_id(times)
-            readings = from_arrays(values, times, max_gap, unit, table.labels, names)
-            return Curves(*readings, table.labels, False, unit, dated, zone=zone)
-        dates, unit = as_local_dates(table.times, time, table.zone, time_format), unit or "days"
-        cut = Cut.of(period, between, dates.calendar)
-        values, moments, *offsets = table.by_id(*(x for x in dates[:2] if x is not None))
-        times = moments / microseconds_in(unit)
-        readings = from_arrays(values, times, max_gap, unit, table.labels, names, quiet=True)
-        dates = dates._replace(moments=moments, offsets=next(iter(offsets), None))
-        pieces = Pieces.of(dates, cut, unit)
-        if len(absent := np.setdiff1d(np.arange(len(values)), pieces.record)):
-            warn(f"There is no reading in any period of {table.labels.name(absent)}.")
-        records = Curves(*readings, table.labels, False, unit, zone=zone)
-        return cut_up(records, pieces, cut)
+        return Curves(**from_table(table, period, between, time_format, max_gap, unit))
 
     @staticmethod
     def from_xarray(
@@ -259,10 +242,10 @@ class Curves(eqx.Module):
         """
         axis = Axis.of(array, time, period, between, as_unit(time_unit))
         check_size(array.shape, "The curves", "Use `map_cells`, which streams.")
-        values = as_numbers(array.transpose(..., time).values, "array")
-        return on_axis(
-            values.reshape(-1, values.shape[-1]), axis, cell_labels(array, time), max_gap
+        values = as_numbers(array.transpose(..., time).values, "array").reshape(
+            -1, len(array[time])
         )
+        return Curves(**from_cells(values, axis, cell_labels(array, time), max_gap))
 
     @property
     def times(self) -> AnyArray:
@@ -380,34 +363,6 @@ def _as_subtrahend(other: Any) -> AnyArray:
             "time. Use `Curves.from_grid(array, times)`, or `with_values`."
         )
     return as_working(number)  # Rounded as the readings were, so that a tie stays one.
-
-
-def cut_up(records: Curves, pieces: Pieces, cut: Cut) -> Curves:
-    """A curve for each piece of some records."""
-    return dataclasses.replace(
-        records,
-        values=to_jax(as_working(pieces.values(records.values))),
-        sampling=pieces.sampling(records.sampling),
-        labels=pieces.labels(records.labels),
-        on_grid=False,
-        dated=False,
-        cut=cut,
-        whole=as_working(np.stack([pieces.length] * 2, 1)),
-    )
-
-
-def on_axis(
-    values: Float[AnyArray, "cells T"], axis: Axis, labels: Labels, max_gap: Duration | None
-) -> Curves:
-    """The curves of some of a field's cells."""
-    (times, unit, dated), quiet = axis.clock, axis.pieces is not None
-    readings = from_arrays(
-        values, times[None], max_gap, unit, labels, ("array", axis.name), quiet=quiet
-    )
-    records = Curves(*readings, labels, True, unit, dated, zone=axis.zone)
-    if axis.pieces is None or axis.cut is None:
-        return records
-    return cut_up(records, axis.pieces.for_each(len(values)), axis.cut)
 
 
 def as_curves(curves: Any, name: str = "curves") -> Curves:

@@ -48,7 +48,7 @@ def subtract(
 
 @compiled_if_traced
 def _match(times: Precise, other: Sampling, *, slack: float) -> tuple[AnyArray, ...]:
-    """For each time: its place in `other`; whether a reading is there; and whether one should be."""
+    """For each time: its place in `other`, whether a reading is there, and whether one is due."""
     rows = max(times.shape[0], len(other.present), other.times.shape[0])
 
     def searched() -> tuple[AnyArray, ...]:

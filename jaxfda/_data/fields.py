@@ -23,7 +23,6 @@ class Axis(NamedTuple):
     name: str
     clock: Clock
     zone: str | None
-    cut: Cut | None = None
     pieces: Pieces | None = None
 
     @staticmethod
@@ -51,7 +50,7 @@ class Axis(NamedTuple):
         order = np.argsort(dates.moments, kind="stable")[None]
         offsets = None if dates.offsets is None else dates.offsets[order]
         pieces = Pieces.of(dates._replace(moments=dates.moments[order], offsets=offsets), cut, unit)
-        return Axis(name, clock, zone_name(zone, times), cut, pieces)
+        return Axis(name, clock, zone_name(zone, times), pieces)
 
 
 def cell_labels(array: Any, time: str) -> Labels:

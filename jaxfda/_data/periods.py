@@ -10,7 +10,7 @@ from jaxtyping import Array, Float, Int
 from .._checks.arguments import check_size
 from .._checks.messages import listing
 from .._math.selection import median
-from .._runtime.arrays import AnyArray, as_working, surely, take, where
+from .._runtime.arrays import AnyArray, as_working, surely, take, take_rows, where
 from .._runtime.chunks import map_rows
 from .._runtime.precise import Precise
 from .._runtime.primitives import running_count
@@ -25,7 +25,7 @@ class Pieces(NamedTuple):
     """Where each period's readings lie among those of the records, which are in time order."""
 
     record: Int[np.ndarray, " n"]
-    index: Int[np.ndarray, "n N"]
+    places: Int[np.ndarray, "n N"]
     """−1 where there is none."""
     times: Float[np.ndarray, "#n N"]
     """Since the period began."""
@@ -33,6 +33,7 @@ class Pieces(NamedTuple):
     """When it began and ended, since 1970."""
     length: Float[np.ndarray, " n"]
     dates: np.ndarray
+    cut: Cut
 
     @staticmethod
     def of(dates: Dates, cut: Cut, unit: str) -> "Pieces":
@@ -58,18 +59,18 @@ class Pieces(NamedTuple):
 
         begin = np.minimum(moment_of(windows.begin[window[first]], first - 1), moments[first])
         end = np.maximum(moment_of(windows.end[window[first]], last), moments[last])
-        index, times = _lay_out(piece, column[kept], moments[kept] - begin[piece])
+        places, times = _lay_out(piece, column[kept], moments[kept] - begin[piece])
         spans = times, np.stack([begin, end], 1), end - begin
         times, edges, length = (x / microseconds_in(unit) for x in spans)
         days = dates.calendar.dates(windows.day[window[first]])
-        return Pieces(record[first], index, times, edges, length, days)
+        return Pieces(record[first], places, times, edges, length, days, cut)
 
     def for_each(self, count: int) -> "Pieces":
         """The pieces of one record, for so many that share its times."""
-        check_size((count, *self.index.shape), "The curves", "Use `map_cells`, which streams.")
+        check_size((count, *self.places.shape), "The curves", "Use `map_cells`, which streams.")
         rows = np.tile(np.arange(len(self.record)), count)
-        pieces = Pieces(*(x if x is self.times and len(x) == 1 else x[rows] for x in self))
-        return pieces._replace(record=np.repeat(np.arange(count), len(self.record)))
+        record = np.repeat(np.arange(count), len(self.record))
+        return Pieces(record, *take_rows(self[1:-1], rows, len(self.record)), self.cut)
 
     def labels(self, records: Labels) -> Labels:
         """The records' ids, if they have any, and then the period."""
@@ -84,27 +85,27 @@ class Pieces(NamedTuple):
         return Labels(ids, "table", (*records.columns, "period"), self.edges)
 
     def values(self, records: Float[AnyArray, "r T"]) -> Float[AnyArray, "n N"]:
-        return where(self.index >= 0, take(records, (self.record[:, None], self.index)), np.nan)
+        return where(self.places >= 0, take(records, (self.record[:, None], self.places)), np.nan)
 
     def sampling(self, records: Sampling) -> Sampling:
         """A piece keeps its record's clock, which its own few readings might not show."""
-        size = padded_length(self.index, 1)
-        index = pad(self.index, size, -1, axis=1)
+        size = padded_length(self.places, 1)
+        places = pad(self.places, size, -1, axis=1)
 
         def share(field: AnyArray, *columns: np.ndarray) -> AnyArray:
             rows = self.record % len(field)
             return take(field, (rows[:, None], *columns) if columns else rows)
 
         times = Precise.of(pad(self.times, size, np.nan, axis=1))
-        present, *series = (share(field, index) for field in records[1:6])
-        pieces = Sampling(times, present & (index >= 0), *series, *map(share, records[6:]))
+        present, *series = (share(field, places) for field in records[1:6])
+        pieces = Sampling(times, present & (places >= 0), *series, *map(share, records[6:]))
         rows = pieces, as_working(self.length)
         pieces = map_rows(_begun_afresh, rows, cost=2 * size)
         return (first_row(pieces) if surely(rows_agree(pieces)) else pieces)._replace(times=times)
 
 
 def _lay_out(piece: np.ndarray, column: np.ndarray, times: np.ndarray) -> tuple[np.ndarray, ...]:
-    """The `index` and `times` of pieces: on one grid, if they nearly fill one."""
+    """The `places` and `times` of pieces: on one grid, if they nearly fill one."""
     counts = np.bincount(piece)
     grid, place = np.unique(times, return_inverse=True)
     repeats = (np.diff(place) == 0) & (np.diff(piece) == 0)
@@ -115,9 +116,9 @@ def _lay_out(piece: np.ndarray, column: np.ndarray, times: np.ndarray) -> tuple[
         place = np.arange(len(piece)) - (counts.cumsum() - counts)[piece]
         grid = np.full(shape, np.nan)
         grid[piece, place] = times
-    index = np.full(shape, -1, np.int32)
-    index[piece, place] = column
-    return index, np.atleast_2d(grid)
+    places = np.full(shape, -1, np.int32)
+    places[piece, place] = column
+    return places, np.atleast_2d(grid)
 
 
 def _begun_afresh(row: tuple[Sampling, Array]) -> Sampling:

@@ -123,6 +123,8 @@ class LongTable(NamedTuple):
     times: np.ndarray
     """As `column` gives them."""
     zone: Any
+    names: tuple[str, str]
+    """Of the columns of values and times."""
 
     @staticmethod
     def read(frame: Any, id: str | Sequence[str] | None, time: str, value: str) -> "LongTable":
@@ -153,7 +155,7 @@ class LongTable(NamedTuple):
         order = np.argsort(codes.astype(np.min_scalar_type(len(labels))), kind="stable")
         rows, lengths = np.flatnonzero(has_value)[order], np.bincount(codes, minlength=len(labels))
         zone = zone_of(series_of(table, time).to_native())
-        return LongTable(labels, rows, lengths, values, times, zone)
+        return LongTable(labels, rows, lengths, values, times, zone, (value, time))
 
     def by_id(self, times: np.ndarray, *others: np.ndarray) -> list[np.ndarray]:
         """The values, `times` and other columns, each with a row for each id, in time order."""

@@ -56,9 +56,9 @@ class Spells(_Three):
     def to_frame(self, *, backend: str = "pandas") -> Frame:
         """A row for each spell: id, `start`, `end`, `length`, `peak` and `area`.
 
-        The start and end are dates if the times were. As steps, a spell starts at its first reading.
-        `peak` is the value furthest beyond the level, and `area` is that between curve and level,
-        where the curve is beyond it. With several levels there is also a column `threshold`.
+        The start and end are dates if the times were. As steps, a spell starts at its first
+        reading. `peak` is the value furthest beyond the level, and `area` is that between curve and
+        level, where the curve is beyond it. With several levels there is also a column `threshold`.
         `backend` is `"pandas"` or `"polars"`.
         """
         if self._query is None or known(self) is None:
@@ -125,7 +125,7 @@ def spells(
     row, side = timeline(curves, interpolation), {"below": bool(below), "strict": bool(strict)}
     cost, repeats = row.law.width * min(thresholds.size, BLOCK), -(-thresholds.size // BLOCK)
     found = map_rows(_summary, row, thresholds, rules, cost=cost, repeats=repeats, **side)
-    return Spells(*to_jax(found), Query(curves, row, thresholds, rules, **side))
+    return Spells(*to_jax(found), query=Query(curves, row, thresholds, rules, **side))
 
 
 def without_spells(
@@ -141,9 +141,9 @@ def without_spells(
 ) -> Curves:
     """The same curves with their `spells` unobserved, as when a device was not worn.
 
-    The readings in each spell are dropped, and nothing is drawn or smoothed across it. So steps lose
-    exactly its length, and lines the time from the reading before it to the one after. `coverage`
-    falls by as much.
+    The readings in each spell are dropped, and nothing is drawn or smoothed across it. So steps
+    lose exactly its length, and lines the time from the reading before it to the one after.
+    `coverage` falls by as much.
 
     Args:
         curves: Raw or smoothed curves.

@@ -113,7 +113,7 @@ def _on_one_grid(curves: Curves) -> tuple[Int[AnyArray, "rows G"], Sampling]:
     )
 
 
-def _neighbours(curves: Curves, rows: int) -> tuple[np.ndarray, np.ndarray]:
+def _neighbours(curves: Curves, rows: int) -> tuple[AnyArray, AnyArray]:
     """The rows that run straight into each and out of it, or −1; and each one's period's length."""
     neighbours, lengths = np.full((2, rows), -1, np.int32), np.full(rows, np.inf)
     if (edges := curves.labels.edges) is not None:
@@ -140,7 +140,7 @@ class _Window(NamedTuple):
 def _windows(
     index: Int[Array, "rows G"], grid: Sampling, neighbours: Array, lengths: Array, *, reach: int
 ) -> tuple[Int[Array, "G+2*reach rows"], _Window]:
-    """The index with a column for each row, continued into its neighbours; and each time's window."""
+    """The index, turned round and continued into each row's neighbours; and the windows."""
     (count, size), tick = index.shape, grid.interval[0]
     times, own = grid.times[0, :size], jnp.arange(count)[None]
     since = times.value[:, None]
