@@ -10,6 +10,8 @@ import pytest
 
 # Compilation dominates the suite, so workers must not each claim a whole GPU.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+# OpenBLAS's idle threads spin, and so would take a core from the other workers.
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 # Most tests are too small to repay optimised code, which takes over three times as long to compile.
 QUICK = not os.environ.get("JAXFDA_TEST_OPTIMISED")
 if QUICK and jax.__version_info__ < (0, 11):  # A later XLA may not know these, and would abort.

@@ -16,7 +16,7 @@ from .._checks.messages import flagged
 from .._checks.types import Duration, Numbers
 from .._runtime.arrays import float_type
 from .._runtime.batches import over_rows
-from .._runtime.tracing import Snapshot, Traced
+from .._runtime.tracing import NOT_TRACEABLE, Snapshot, Traced
 from .curves import Curves
 from .fields import Axis, as_index, with_whole_series
 from .labels import Labels
@@ -25,13 +25,6 @@ from .times import as_unit
 
 if TYPE_CHECKING:
     from xarray import DataArray, Dataset
-
-_NOT_TRACEABLE = (
-    jax.errors.ConcretizationTypeError,
-    jax.errors.TracerArrayConversionError,
-    jax.errors.TracerIntegerConversionError,
-    jax.errors.NonConcreteBooleanIndexError,
-)
 
 
 def map_cells(
@@ -142,7 +135,7 @@ class _Job:
 
         try:
             return Traced.of(apply, np.zeros(len(self.axis.clock.times), self.precision))
-        except _NOT_TRACEABLE as error:
+        except NOT_TRACEABLE as error:
             raise TypeError(
                 "`function` is compiled for all cells at once, so it cannot give their numbers to "
                 "NumPy, `float` or `if`. Use `jax.numpy`; or loop over `Curves.from_xarray(array)`."

@@ -23,6 +23,12 @@ from jaxtyping import PyTree
 
 from .arrays import as_working, is_key
 
+NOT_TRACEABLE = (
+    jax.errors.ConcretizationTypeError,
+    jax.errors.TracerArrayConversionError,
+    jax.errors.TracerIntegerConversionError,
+    jax.errors.NonConcreteBooleanIndexError,
+)
 # Most of a trace is calls of compiled functions, whose own traces JAX reuses.
 _known: weakref.WeakKeyDictionary[Any, frozenset] = weakref.WeakKeyDictionary()
 
