@@ -1,35 +1,31 @@
 """Denoise each curve with what the whole sample knows."""
 
+import dataclasses
 import functools
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jaxtyping import Array, Bool, Float
 
 from .._checks.messages import flagged, warn
 from .._data.alignment import Interpolation, joint_grid
 from .._data.curves import Curves, as_curves
 from .._data.sampling import Curve
-from .._math.arithmetic import contract, nearest_zero, ratio, root, weighted_mean
-from .._math.least_squares import inverse
-from .._math.ordering import own_order, positions
+from .._math.arithmetic import nearest_zero, ratio, root
 from .._math.selection import median
 from .._runtime.arrays import held_constant, to_jax
-from .._runtime.chunks import map_rows, vmap_rows
+from .._runtime.chunks import vmap_rows
 from .._runtime.compiling import compiled, compiled_if_traced, in_turn
 from .._runtime.precise import Precise
-from .._runtime.primitives import at, running_count
-from .._runtime.sizes import pad, padded_length, standard_size, trim
+from .._runtime.sizes import trim
 from .bandwidth import check_enough, search
 from .batch import Batch, fit_batch, fitted_values
-from .factors import Factors, estimate_factors, shrink
+from .dense import grid_size, padded_rows, pool, random_signs
+from .grids import between_entries
 from .local_polynomial import LocalPolynomial
 
-_PASSES = 2
 _NUDGE = 0.25
-_LEAST_GRID = 128
 _LINEAR, _HELD_OUT = LocalPolynomial.of("epanechnikov", 1), LocalPolynomial.of("epanechnikov", 1, 0)
 
 
@@ -61,26 +57,16 @@ def denoise(curves: Curves) -> Curves:
     check_enough(curves, _HELD_OUT, None)
     (count, length), sampling = curves.values.shape, curves.sampling
     # Shared times are kept as the grid, which for regular ones spares any interpolation.
-    size = length if sampling.is_shared else max(standard_size(length), _LEAST_GRID)
-    total = padded_length(curves.values, 0) if count >= 16 else count
-    # The added curves are NaN, and count for nothing.
-    padded = Curve(
-        pad(curves.rows().values, total, np.nan),
-        jax.tree.map(lambda leaf: pad(leaf, total) if len(leaf) > 1 else leaf, sampling),
-    )
-    values = trim(trim(_denoise(padded, joint_grid(sampling, size)), count), length, axis=1)
+    size = length if sampling.is_shared else grid_size(length)
+    values = _denoise(padded_rows(curves), joint_grid(sampling, size))
+    values = trim(trim(values, count), length, axis=1)
     if len(empty := flagged((values != values).all(1))):
         warn(
             f"The result is NaN for {curves.labels.name(empty)}: a curve needs readings at 2 "
             "distinct times."
         )
-    return Curves(
-        to_jax(values),
-        sampling.smoothed(),
-        curves.labels,
-        curves.on_grid,
-        curves.time_unit,
-        curves.dated,
+    return dataclasses.replace(
+        curves, values=to_jax(values), sampling=sampling.smoothed(), bandwidth=None
     )
 
 
@@ -121,16 +107,18 @@ def _pool_twice(curves: Curve, grid: Precise) -> _Pooled:
     onto_grid = vmap_rows(functools.partial(Interpolation.onto, grid), sampling)
     poolable = vmap_rows(lambda row: row[0].covers(row[1]), (onto_grid, curves))[:, None]
     counted = poolable & sampling.present
-    origin, signs = nearest_zero(jnp.nanmin(values), jnp.nanmax(values)), _signs(values)
+    origin, signs = nearest_zero(jnp.nanmin(values), jnp.nanmax(values)), random_signs(values)
     values -= origin
+    place = jnp.nan_to_num((sampling.times - grid[0]) / (grid[-1] - grid[0]))
+    from_grid = between_entries(place * (grid.shape[0] - 1), grid.shape[0])
 
-    def pool(probe: Array, _: None) -> tuple[Array, tuple[Array, ...]]:
+    def fit(probe: Array, _: None) -> tuple[Array, tuple[Array, ...]]:
         nudged = Curve(jnp.where(counted, values + _NUDGE * probe, 0), sampling)
-        pooled, noise = _pool(nudged, grid, onto_grid, poolable[:, 0] * 1.0, signs[0])
+        fitted, noise, *_ = pool(nudged, onto_grid, from_grid, poolable[:, 0] * 1.0, signs[0])
         typical = jax.vmap(_without_outliers)(noise, counted)
-        return typical * signs[1], (probe, pooled, ratio(jnp.sum(noise**2), jnp.sum(typical**2), 1))
+        return typical * signs[1], (probe, fitted, ratio(jnp.sum(noise**2), jnp.sum(typical**2), 1))
 
-    _, (probes, pooled, inflation) = jax.lax.scan(pool, jnp.zeros_like(values), length=2)
+    _, (probes, pooled, inflation) = jax.lax.scan(fit, jnp.zeros_like(values), length=2)
     readings = values[None] + _NUDGE * probes
     series = jnp.concatenate([readings, jnp.where(poolable, readings - pooled, jnp.nan)])
     return _Pooled(series, pooled, counted, probes[1], inflation[0], origin)
@@ -167,78 +155,7 @@ def _trust(
     return jnp.clip(ratio(gain - 2 * doubt, jnp.sum(change[0] ** 2)), 0, 1)
 
 
-def _signs(values: Float[Array, "n N"]) -> Float[Array, "2 n N"]:
-    """Two random signs for each reading, which neither the curves' order nor padding changes."""
-    known = jnp.nan_to_num(values)
-    keys = [jnp.nanmax(values, 1), jnp.sum(known * jnp.cos(jnp.arange(known.shape[1]))[None], 1)]
-    ranks = jnp.argsort(own_order(keys, ~jnp.isnan(keys[0])))
-
-    def draw(rank: Array) -> Array:
-        key = jax.random.fold_in(jax.random.key(0, impl="threefry2x32"), rank)
-        return jax.random.rademacher(key, (values.shape[1], 2), float)
-
-    return jnp.moveaxis(jax.vmap(draw)(ranks), -1, 0)
-
-
 def _without_outliers(noise: Array, counted: Array) -> Array:
     """Noise clipped at about four standard deviations, as judged from its median."""
     limit = 6 * jnp.nan_to_num(median(jnp.abs(noise), counted))
     return jnp.clip(noise, -limit, limit)
-
-
-def _pool(
-    curves: Curve, grid: Precise, onto_grid: Interpolation, weights: Array, signs: Array
-) -> tuple[Array, Array]:
-    """Each curve as predicted by the sample's factors, and a sample of its noise.
-
-    Each pass fills the grid from the last one's fit plus its residuals, and so estimates the noise
-    afresh.
-    """
-    (values, sampling), (size,) = curves, grid.shape
-    place = jnp.nan_to_num((sampling.times - grid[0]) / (grid[-1] - grid[0])) * (size - 1)
-    cell = jnp.clip(place, 0, size - 1).astype(jnp.int32)
-    from_grid = Interpolation(cell, cell + 1, jnp.clip(place - cell, 0, 1), onto_grid.enough)
-
-    def improve(_: Array, state: tuple[Array, ...]) -> tuple[Array, ...]:
-        on_grid, at_readings, _ = state
-        residuals = values - at_readings
-        noise = weights[:, None] * vmap_rows(_roughness, Curve(residuals, sampling))
-        series = jnp.stack([residuals, noise * signs, noise**2], 1)
-        filled, sample, squares = vmap_rows(
-            lambda row: row[0](row[1]), (onto_grid, series)
-        ).swapaxes(0, 1)
-        factors = estimate_factors(on_grid + filled, sample, weights)
-        variance = weighted_mean(squares, weights)
-        variance = jnp.maximum(shrink(variance), 0.1 * variance.mean() + 1e-10 * jnp.max(values**2))
-        rows = values, sampling.present, from_grid
-        return *map_rows(_predict, rows, factors, variance, cost=8 * sampling.length), noise
-
-    start = jnp.zeros((len(values), size)), jnp.zeros_like(values), jnp.zeros_like(values)
-    return jax.lax.fori_loop(0, _PASSES, improve, start)[1:]
-
-
-def _roughness(curve: Curve) -> Array:
-    """Each reading's departure from the line through its neighbours, scaled to the noise's size."""
-    values, (times, present, *_) = curve
-    order, rank = positions(present), running_count(present)
-    middle = jnp.clip(rank - 1, 1, rank[-1] - 2)
-    before, here, after = (at(order, middle + step) for step in (-1, 0, 1))
-    share = ratio(times.at(here) - times.at(before), times.at(after) - times.at(before), 0.5)
-    departure = at(values, here) - (1 - share) * at(values, before) - share * at(values, after)
-    return jnp.where(
-        present & (rank[-1] > 2), departure / jnp.sqrt(1 + share**2 + (1 - share) ** 2), 0
-    )
-
-
-def _predict(
-    row: tuple[Array, Array, Interpolation], factors: Factors, variance: Array
-) -> tuple[Array, Array]:
-    """The best linear prediction of a curve from its own readings: on the grid, and at them."""
-    values, present, from_grid = row
-    mean, components = from_grid(factors.mean), from_grid(factors.components)
-    weighted = components * jnp.where(present, ratio(1, from_grid(variance)), 0)[None]
-    gram = contract("kn,jn->kj", weighted, components)
-    gram += jnp.diag(1 + 1e-6 * jnp.diagonal(gram))
-    scores = contract("kj,j->k", inverse(gram), contract("kn,n->k", weighted, values - mean))
-    on_grid = factors.mean + contract("k,kg->g", scores, factors.components)
-    return on_grid, from_grid(on_grid)

@@ -15,7 +15,7 @@ from .._math.arithmetic import contract, ratio, root, weighted_mean
 from .._math.components import principal_axes
 
 _MOST_FREQUENCIES = 256
-_MOST_COMPONENTS = 32
+MOST_COMPONENTS = 32
 
 
 class Factors(NamedTuple):
@@ -25,7 +25,7 @@ class Factors(NamedTuple):
 
 
 @functools.lru_cache(8)
-def _basis(length: int) -> Float[np.ndarray, "G M"]:
+def cosine_basis(length: int) -> Float[np.ndarray, "G M"]:
     """Orthonormal cosines, led by a quadratic so that a slope at either end needs few of them."""
     count = min(length, _MOST_FREQUENCIES, max(2**24 // length, 16))
     times = (np.arange(length) + 0.5) / length
@@ -58,7 +58,7 @@ def _signal_share(power: Float[Array, "... M"], terms: Array | float) -> Float[A
 
 def shrink(values: Float[Array, " G"]) -> Float[Array, " G"]:
     """Denoise one function, judging its noise from the upper half of its spectrum."""
-    basis = _basis(len(values))
+    basis = cosine_basis(len(values))
     coefficients = contract("g,gm->m", values, basis)
     noise = jnp.mean(coefficients[len(coefficients) // 2 :] ** 2)
     return contract(
@@ -72,7 +72,7 @@ def estimate_factors(
     """Factors of `values`, given a sample of `noise` like theirs. Weights are 1, or 0 to skip a
     row.
     """
-    basis, count = _basis(values.shape[1]), weights.sum()
+    basis, count = cosine_basis(values.shape[1]), weights.sum()
     coefficients, noise = (contract("ng,gm->nm", x, basis) for x in (values, noise))
     spectrum = _nearby_mean(weighted_mean(noise**2, weights), 16)
     # On noise-free curves, rounding stands in for noise.
@@ -88,7 +88,7 @@ def estimate_factors(
     signal = _signal_share(jnp.sum(centred**2, 0) / freedom, freedom)
     filtered = centred * root(signal)[None]
     scores = contract(
-        "nm,mk->nk", filtered, principal_axes(filtered, min(_MOST_COMPONENTS, *centred.shape))
+        "nm,mk->nk", filtered, principal_axes(filtered, min(MOST_COMPONENTS, *centred.shape))
     )
     squares = jnp.sum(scores**2, 0)
     # The largest that noise alone would give, from the edge of the Marchenko–Pastur law.

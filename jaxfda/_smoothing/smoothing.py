@@ -1,25 +1,20 @@
 """Local polynomial smoothing of a batch of curves."""
 
-import numbers
-from typing import Any, cast
+import dataclasses
+from typing import cast
 
-import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float
 
-from .._checks.arguments import as_bounds, as_count, check_size
+from .._checks.arguments import as_bounds
 from .._checks.messages import flagged, warn
 from .._checks.types import Duration, Numbers, Times
 from .._data.curves import Curves, as_curves
-from .._data.sampling import Sampling
-from .._data.times import as_times
-from .._runtime.arrays import AnyArray, as_working, held_constant, to_jax
+from .._runtime.arrays import to_jax
 from .._runtime.chunks import map_rows
-from .._runtime.precise import Precise
-from .._runtime.primitives import shifted
 from .._runtime.sizes import pad, padded_length, trim
 from .bandwidth import select_bandwidth
 from .batch import Batch, as_bandwidth, fit_batch, fitted_values, unless_too_narrow
+from .grids import as_grid, grid_sampling, is_count
 from .local_polynomial import LocalPolynomial
 
 
@@ -65,7 +60,7 @@ def smooth(
     bounds, length = as_bounds(lower, upper), curves.values.shape[1]
     targets = spacing = None
     if grid is not None:
-        targets, spacing = _as_grid(grid, curves)
+        targets, spacing = as_grid(grid, curves, len(curves))
         length = targets.shape[1]
         size = padded_length(curves.values, 1, length)
         targets = targets.map(lambda part: pad(part, size, np.nan, axis=1))
@@ -85,59 +80,9 @@ def smooth(
         )
     sampling, on_grid = curves.sampling.smoothed(), curves.on_grid
     if targets is not None:
-        sampling = map_rows(_grid_sampling, (targets, stretches, spacing), cost=length)
+        sampling = map_rows(grid_sampling, (targets, stretches, spacing), cost=length)
         sampling = sampling._replace(times=targets, margins=curves.sampling.margins)
-        on_grid = sampling.is_shared and (on_grid or not _is_count(grid))
-    return Curves(
-        to_jax(fitted),
-        sampling,
-        curves.labels,
-        on_grid,
-        curves.time_unit,
-        curves.dated,
-        to_jax(chosen),
-    )
-
-
-def _is_count(grid: Any) -> bool:
-    return isinstance(grid, numbers.Number) and not isinstance(grid, np.timedelta64)
-
-
-def _as_grid(grid: Any, curves: Curves) -> tuple[Precise, Float[AnyArray, " #n"]]:
-    """The times to fit, in order, and their median spacing."""
-    unit = curves.time_unit
-    times = None if _is_count(grid) else as_times(grid, "grid", unit, digits=unit is not None)[0]
-    length = as_count(grid, "grid", 2) if times is None else times.size
-    check_size((len(curves), length), "The smoothed curves", "Use a coarser `grid`.")
-    if times is None:
-        first, last = curves.sampling.ends()
-        return Precise.linspace(first, last, length), (last - first)[:, 0] / (length - 1)
-    if times.ndim != 1 or length == 0:
-        raise ValueError(f"`grid` must be a count or a list of times, but has shape {times.shape}.")
-    if len(flagged(~(abs(times) < np.inf))):
-        raise ValueError("`grid` must hold finite times.")
-    times = held_constant(times[times.argsort()])
-    steps = times[1:] - times[:-1] if length > 1 else np.full(1, np.nan)
-    middle = steps[steps.argsort()[(len(steps) - 1) // 2 : len(steps) // 2 + 1]]
-    return Precise.of(times[None]), as_working(middle.mean(keepdims=True))
-
-
-def _grid_sampling(row: tuple[Precise, Array, Array]) -> Sampling:
-    """A fit on a grid inherits its gaps from the readings, whatever the grid's own spacing."""
-    times, stretch, spacing = row
-    present = stretch > 0
-    starts = present & (stretch != shifted(stretch, 1, 0))
-    elapsed = jnp.where(present & ~starts, times - times.map(lambda x: shifted(x, 1, 0)), 0)
-    return Sampling(
-        times=Precise(()),
-        present=present,
-        starts=starts,
-        elapsed=elapsed,
-        step=jnp.where(starts, jnp.nan_to_num(spacing), elapsed),
-        hole=jnp.zeros(len(present), jnp.int8),
-        spacing=spacing,
-        interval=spacing,
-        jitter=jnp.zeros(()),
-        span=times[len(present) - 1 - jnp.argmax(present[::-1])] - times[jnp.argmax(present)],
-        margins=jnp.zeros(2),
+        on_grid = sampling.is_shared and (on_grid or not is_count(grid))
+    return dataclasses.replace(
+        curves, values=to_jax(fitted), sampling=sampling, on_grid=on_grid, bandwidth=to_jax(chosen)
     )
