@@ -41,11 +41,13 @@ from ._regression.tail_fit import ExpectileFit
 from ._regression.trend import SpatialTrend, spatial_trend
 from ._smoothing.bandwidth import loo_error, select_bandwidth
 from ._smoothing.denoise import denoise
+from ._smoothing.fpca import FPCA, fpca
 from ._smoothing.smoothing import smooth
 
 __version__ = "0.5.0"
 
 __all__ = [
+    "FPCA",
     "Backtest",
     "Band",
     "ChangePoint",
@@ -81,6 +83,7 @@ __all__ = [
     "expectile",
     "expectile_loss",
     "expectile_regression",
+    "fpca",
     "frechet_mean",
     "frechet_test",
     "global_frechet",

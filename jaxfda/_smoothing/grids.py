@@ -77,7 +77,20 @@ def unbroken_sampling(times: Precise, present: Bool[AnyArray, "1 G"]) -> Samplin
     return sampling._replace(times=times, margins=(spacing / 2)[:, None].repeat(2, 1))
 
 
-def between_entries(index: Float[Array, "#n N"], size: int) -> Interpolation:
+def place(times: Precise, grid: Precise) -> Float[Array, "*n N"]:
+    """How far each time lies along a grid, from 0 at its start to 1 at its end; 0 if it is NaN."""
+    return jnp.nan_to_num((times - grid[0]) / (grid[-1] - grid[0]))
+
+
+def locate(times: Precise, grid: Precise) -> Interpolation:
+    """From a grid, which need not be regular, to other times."""
+    (size,) = grid.shape
+    index = jnp.interp(place(times, grid), place(grid, grid), jnp.arange(size, dtype=float))
+    return between_entries(index, size)
+
+
+def between_entries(index: Float[Array, "*n N"], size: int) -> Interpolation:
     """From a grid of `size` entries to fractional positions in it."""
     cell = jnp.clip(index, 0, size - 1).astype(jnp.int32)
-    return Interpolation(cell, cell + 1, jnp.clip(index - cell, 0, 1), jnp.ones(len(index), bool))
+    enough = jnp.ones(index.shape[:-1], bool)
+    return Interpolation(cell, cell + 1, jnp.clip(index - cell, 0, 1), enough)
