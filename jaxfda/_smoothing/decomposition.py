@@ -3,6 +3,7 @@
 Time runs from 0 to 1 here, and values are centred and scaled, until `_in_units`.
 """
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -16,8 +17,9 @@ from .._math.arithmetic import contract, extent, nearest_zero, ratio, root, weig
 from .._math.components import principal_axes
 from .._math.least_squares import orthonormalise, rank_tolerance
 from .._math.ordering import positions
+from .._runtime.arrays import AnyArray, take_rows
 from .._runtime.chunks import map_rows, vmap_rows
-from .._runtime.compiling import compiled
+from .._runtime.compiling import compiled_if_traced, either
 from .._runtime.precise import Precise
 from .._runtime.primitives import at, running_count
 from . import sparse
@@ -27,10 +29,15 @@ from .factors import Factors
 from .grids import between_entries, locate, place
 from .scores import predict_scores
 
-# A component that nobody asked for is dropped under this share of the curves' variance.
+# Dense curves are smoothed not at all if noise is under the first share of their variance, and
+# fully if it is over the second.
+_QUIET, _NOISY = 0.01, 0.03
+# On a coarse grid the curves' own bends pass for noise at first, and less so with each pass.
+_PASSES = 4
+# A share of variance so small that it may be rounding.
 _LEAST_SHARE = 1e-7
-# In a sparse sample, a component under this share of the noise's variance is one still vanishing.
-_LEAST_VISIBLE = 1e-3
+# Even a small sample takes enough steps to repay some optimisation of the program.
+_LEAST_WORK = 2**21
 
 
 class Decomposition(NamedTuple):
@@ -49,54 +56,84 @@ class _Standardised(NamedTuple):
     scale: Float[Array, ""]
 
 
-@compiled
-def decompose_dense(curves: Curve, grid: Precise, *, count: int, exact: bool) -> Decomposition:
+@compiled_if_traced
+def decompose(
+    curves: Curve, grid: Precise, dense: Bool[AnyArray, ""], *, count: int, exact: bool
+) -> Decomposition:
     """The leading `count` components. Unless `exact`, those lost in the noise have no variance."""
+
+    def run(method: Callable[..., Decomposition]) -> Decomposition:
+        # The sample goes as one row, to say that the work far exceeds the size of the input.
+        sample, cost = take_rows(curves, None), _LEAST_WORK + 16 * curves.values.size
+        return take_rows(map_rows(method, sample, grid, cost=cost, count=count, exact=exact), 0)
+
+    return either(dense, lambda: run(_dense), lambda: run(_sparse))
+
+
+def _dense(curves: Curve, grid: Precise, *, count: int, exact: bool) -> Decomposition:
+    """From the factors that `denoise` also uses."""
     data, sampling = _standardise(curves), curves.sampling
     onto_grid = vmap_rows(lambda row: Interpolation.onto(grid, row), sampling)
     from_grid, quadrature = locate(sampling.times, grid), _trapezoid(place(grid, grid))
+    # Only the complete curves shape the fit, but all are given scores.
     weights = 1.0 * (is_complete(sampling, grid) & data.counted.any(1))
-    size = weights.sum()
-    # Only the complete curves shape the fit. The others' readings count when scores are predicted.
-    pooled = pool(Curve(data.values, sampling), onto_grid, from_grid, weights, _signs(data))
+    pooled = pool(
+        Curve(data.values, sampling), onto_grid, from_grid, weights, _signs(data), _PASSES
+    )
     filled = pooled.on_grid + interpolate(onto_grid, data.values - pooled.fitted)
-    readings = jnp.maximum(data.counted.sum(1), 1)
+    size, readings = weights.sum(), jnp.maximum(data.counted.sum(1), 1)
     noise = weighted_mean(jnp.sum(pooled.noise**2, 1) / readings, weights)
-
-    # What smoothing took from the mean returns, as far as it exceeds noise (James and Stein 1961).
     average = weighted_mean(filled, weights)
-    rough = average - pooled.factors.mean
-    mean = average - jnp.minimum(ratio(noise / size, jnp.mean(rough**2)), 1) * rough
-
-    # The factors give the space in which the curves vary, and the curves their covariance in it.
     centred = (filled - average[None]) * (weights * ratio(1, root(size - 1)))[:, None]
+    share = ratio(noise, jnp.sum(centred**2 * quadrature[None]))
+    smoothing = jnp.clip((share - _QUIET) / (_NOISY - _QUIET), 0, 1)
+
+    # What smoothing takes from the mean is kept as far as it exceeds noise (James and Stein 1961).
+    rough = average - pooled.factors.mean
+    mean = average - smoothing * jnp.minimum(ratio(noise / size, jnp.mean(rough**2)), 1) * rough
+
     space = orthonormalise(pooled.factors.components, quadrature, rank_tolerance()).columns
-    coordinates = contract("ng,kg->kn", centred, space * quadrature[None])
-    turn = orthonormalise(coordinates, weights, rank_tolerance()).columns
-    loadings = contract("jn,kn,kg->jg", turn, coordinates, space)
-    if exact:  # The rest of the space holds the components that smoothing left out.
-        outside = centred - contract("kn,kg->ng", coordinates, space)
-        loadings = jnp.concatenate([loadings, outside])
+    loadings, rest = _split_covariance(centred, space, quadrature, smoothing)
+    loadings = jnp.concatenate([loadings, rest]) if exact else loadings
     components, variances = _eigenfunctions(loadings, quadrature, max(count, len(space)))
     # White noise adds about σ²/N to the variance in any smooth direction.
     variances = jnp.maximum(variances - noise * weighted_mean(1 / readings, weights), 0)
-    inside = jnp.sum(contract("kg,jg->kj", components, space * quadrature[None]) ** 2, 1) > 0.5
-    wanted = inside & (variances > _LEAST_SHARE * variances.sum())
-    variances *= wanted | (jnp.arange(len(variances)) < count * exact)
+    real = jnp.sum(contract("kg,jg->kj", components, space * quadrature[None]) ** 2, 1) > 0.5
+    variances *= (real | (jnp.arange(len(variances)) < count)) if exact else 1
     scores = _scores(data, from_grid, Factors(mean, components), variances, pooled.variance)
-    return _in_units(Decomposition(mean, components, variances, scores, noise), data, grid, count)
+    kept = exact | (variances > _LEAST_SHARE * variances.sum())
+    found = Decomposition(mean, components, variances * kept, scores * kept[None], noise)
+    return _in_units(found, data, grid, count)
 
 
-@compiled
-def decompose_sparse(curves: Curve, grid: Precise, *, count: int, exact: bool) -> Decomposition:
-    """As `decompose_dense`. The fit has a grid of its own, and is only tabulated on this one."""
+def _split_covariance(
+    centred: Float[Array, "n G"], space: Float[Array, "K G"], quadrature: Array, smoothing: Array
+) -> tuple[Float[Array, "K G"], Float[Array, "n G"]]:
+    """Loadings for what the curves' coordinates in an orthonormal `space` explain, and the rest.
+
+    With no `smoothing`, the two together have the sample's covariance. With full smoothing, the
+    first lie within the space.
+    """
+    coordinates = contract("ng,kg->kn", centred, space * quadrature[None])
+    outside = centred - contract("kn,kg->ng", coordinates, space)
+    scores = orthonormalise(coordinates, jnp.ones(len(centred)), rank_tolerance()).columns
+    within = contract("jn,kn,kg->jg", scores, coordinates, space)
+    beyond = contract("jn,ng->jg", scores, outside)
+    return within + (1 - smoothing) * beyond, outside - contract("jn,jg->ng", scores, beyond)
+
+
+def _sparse(curves: Curve, grid: Precise, *, count: int, exact: bool) -> Decomposition:
+    """The fit has a grid of its own, and is only tabulated on this one."""
     data, size = _standardise(curves), sparse.GRID
     from_grid = between_entries(place(curves.sampling.times, grid) * (size - 1), size)
     rank = int(np.clip(count * exact, sparse.RANK, sparse.FREQUENCIES))
     (mean, loadings), noise = sparse.fit_factors((data.values, data.counted, from_grid), rank)
     quadrature = _trapezoid(jnp.linspace(0, 1, size))
     components, variances = _eigenfunctions(loadings, quadrature, max(count, rank))
-    variances *= variances > _LEAST_VISIBLE * noise
+    # Noise hides a component weaker than this (Baik, Ben Arous and Péché 2005).
+    real = variances > noise / jnp.sqrt(data.counted.sum())
+    asked = (jnp.arange(len(variances)) < count * exact) & (variances > _LEAST_SHARE * noise)
+    variances *= real | asked
     scores = _scores(data, from_grid, Factors(mean, components), variances, jnp.full(size, noise))
     tabulate = between_entries(place(grid, grid) * (size - 1), size)
     found = Decomposition(tabulate(mean), tabulate(components), variances, scores, noise)

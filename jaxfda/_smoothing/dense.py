@@ -18,7 +18,6 @@ from .._runtime.sizes import pad, padded_length, standard_size
 from .factors import Factors, estimate_factors, shrink
 from .scores import predict_scores
 
-_PASSES = 2
 _LEAST_GRID = 128
 
 
@@ -66,6 +65,7 @@ def pool(
     from_grid: Interpolation,
     weights: Float[Array, " n"],
     signs: Float[Array, "n N"],
+    passes: int = 2,
 ) -> Pool:
     """The factors of the curves whose weight is 1, and each curve as they predict it.
 
@@ -88,8 +88,8 @@ def pool(
         return (at_readings, noise, on_grid), (factors, variance)
 
     start = jnp.zeros_like(values), jnp.zeros_like(values), jnp.zeros((len(values), size))
-    state, models = jax.lax.scan(improve, start, length=_PASSES)
-    return Pool(*state, *jax.tree.map(lambda passes: passes[-1], models))
+    state, models = jax.lax.scan(improve, start, length=passes)
+    return Pool(*state, *jax.tree.map(lambda each: each[-1], models))
 
 
 def interpolate(lines: Interpolation, values: Float[Array, "n ... N"]) -> Float[Array, "n ... G"]:

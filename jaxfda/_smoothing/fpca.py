@@ -14,15 +14,14 @@ from .._checks.printing import fields_text
 from .._checks.types import Frame, Times
 from .._data.curves import Curves, as_curves
 from .._data.labels import Labels
-from .._data.sampling import Curve
 from .._data.tables import long_frame
 from .._math.arithmetic import contract
 from .._runtime.arrays import AnyArray, epsilon, known, on_host, surely, to_jax, where
-from .._runtime.compiling import compiled, compiled_if_traced, either
+from .._runtime.compiling import compiled
 from .._runtime.precise import Precise
 from .._runtime.sizes import trim
 from . import sparse
-from .decomposition import Decomposition, decompose_dense, decompose_sparse
+from .decomposition import decompose
 from .dense import padded_rows
 from .design import dense_grid, is_dense, sample_range
 from .factors import MOST_COMPONENTS
@@ -121,7 +120,7 @@ def fpca(curves: Curves, components: int | None = None) -> FPCA:
         grid = Precise.linspace(*sample_range(sampling), max(sparse.GRID, count or 0))[0]
 
     size = count or min(MOST_COMPONENTS, most)
-    found = _decompose(padded_rows(curves), grid, dense, count=size, exact=count is not None)
+    found = decompose(padded_rows(curves), grid, dense, count=size, exact=count is not None)
     if not surely(enough):
         found = jax.tree.map(lambda x: where(enough, x, np.nan), found)
     if count is None and (variances := known(found.variances)) is not None:
@@ -148,9 +147,7 @@ def _check_sample(curves: Curves, usable: Bool[AnyArray, " n"]) -> Bool[AnyArray
     """Whether the curves have a covariance to estimate. If they are known to have none, raise."""
     several, paired = usable.sum() > 1, (usable & (curves.sampling.span > 0)).any()
     if len(curves) < 2 or surely(~several):
-        raise ValueError(
-            "`curves` must hold at least 2 curves with readings, to vary about a mean."
-        )
+        raise ValueError("`curves` must hold at least 2 curves that have readings.")
     if curves.values.shape[1] < 2 or surely(~paired):
         first, last = sample_range(curves.sampling)
         if surely(last - first == 0):
@@ -170,17 +167,6 @@ def _check_count(count: int | None, usable: Bool[AnyArray, " n"], grid: Precise)
         cause = f"{curves} curves with readings" if most < times else f"a grid of {times} times"
         raise ValueError(f"`components` can be at most {most} for {cause}, but is {count}.")
     return most
-
-
-@compiled_if_traced
-def _decompose(
-    curves: Curve, grid: Precise, dense: AnyArray, *, count: int, exact: bool
-) -> Decomposition:
-    return either(
-        dense,
-        lambda: decompose_dense(curves, grid, count=count, exact=exact),
-        lambda: decompose_sparse(curves, grid, count=count, exact=exact),
-    )
 
 
 @compiled

@@ -2,8 +2,8 @@
 
 A curve's readings are y = B(θ₀ + Σₖ zₖθₖ) + ε, for a smooth basis B, standard normal scores z and
 white noise ε: the reduced-rank model of James, Hastie and Sugar (2000). Each θₖ has a Gaussian
-prior that favours low frequencies, and whose scale is learnt. Variational EM averages over the θₖ,
-so those that the data do not support shrink to zero, and nothing is left to tune.
+prior that favours low frequencies, and whose scale is learnt. Variational EM allows for error in
+the θₖ, so those that the data do not support shrink to zero.
 """
 
 from typing import NamedTuple
@@ -28,6 +28,10 @@ _STEPS = 40
 _SPECTRUM = np.maximum(np.arange(FREQUENCIES), 1.0) ** -4
 # Relative to the variance about the mean. Float32 cannot resolve less from sums of squares.
 _LEAST_NOISE = 1e-5
+# The share of the coefficients' uncertainty that the scores allow for. In simulations, all of it
+# (variational Bayes) overstates the noise and loses weak components, and none (the mode) overfits.
+_DOUBT = 0.5
+_BORROWED = 5.0
 
 
 class _Sums(NamedTuple):
@@ -125,7 +129,7 @@ def _expect(model: _Model, sums: _Sums) -> tuple[Float[Array, "n F"], Float[Arra
     """Each curve's expected scores and their products, and the mean expected squared residual."""
     rows, used = model.coefficients, sums.readings > 0
     products = contract("ka,lb->klab", rows, rows)
-    products += contract("kl,kab->klab", jnp.eye(len(rows)), model.uncertainty)
+    products += contract("kl,kab->klab", jnp.eye(len(rows)), _DOUBT * model.uncertainty)
     gram, right = (
         contract("nab,klab->nkl", sums.gram, products),
         contract("nm,km->nk", sums.right, rows),
@@ -152,9 +156,9 @@ def _standardising(moments: Float[Array, "F F"]) -> Float[Array, "F F"]:
 def _scales(coefficients: Float[Array, "F M"], freedom: Float[Array, " F"]) -> Float[Array, " F"]:
     """MacKay's (1992) update: each function's roughness over its effective degrees of freedom.
 
-    Each loading borrows one degree of freedom from the rest, or a weak one would vanish too soon.
+    Each loading borrows a few degrees of freedom from the rest, or a weak one would soon vanish.
     """
     roughness = jnp.sum(coefficients**2 / _SPECTRUM[None], 1)
-    borrowed = np.minimum(np.arange(len(freedom)), 1.0)
+    borrowed = _BORROWED * (np.arange(len(freedom)) > 0)
     typical = roughness[1:].sum() / freedom[1:].sum()
     return (roughness + borrowed * typical) / (freedom + borrowed) + 1e-8
