@@ -10,6 +10,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 import jaxfda as fda
+from jaxfda._smoothing import decomposition
 
 # Nearly every test has 160 curves at these times, so that few programs are compiled.
 TIMES = np.linspace(0, 2, 48)
@@ -17,6 +18,12 @@ VARIANCES = np.array([4.0, 1.0])
 COMPONENTS = np.array([np.sin(np.pi * TIMES), np.cos(np.pi * TIMES)])
 MEAN = 3 * TIMES + np.sin(3 * TIMES)
 NOISE = 0.25
+
+
+@pytest.fixture(autouse=True)
+def quick_to_compile(monkeypatch):
+    """Each program runs too few times here to repay its optimisation."""
+    monkeypatch.setattr(decomposition, "_LEAST_WORK", 0)
 
 
 def simulate(rng, design, count=160):
@@ -68,18 +75,22 @@ def assert_matches_svd(result, values, times, tolerance):
 
 @pytest.mark.parametrize("design", ["dense", "holes", "sparse", "fragments", "mixed"])
 def test_known_components_are_found_and_predict_almost_as_well_as_the_oracle(rng, design):
-    values, truth = simulate(rng, design)
-    result = fda.fpca(on_grid(values), 2)
-    times, found = result.mean.times, result.components.values
-    assert_allclose(inner(found, found, times), np.eye(2), atol=1e-5)
-    known = [np.interp(times, TIMES, row) for row in COMPONENTS]
-    assert (np.abs(inner(found, known, times).diagonal()) > 0.95).all()
-    assert (inner(found, [np.exp(times / 2)], times) > 0).all()
-    # The standard error of a variance is 11% even for 160 known curves.
-    assert_allclose(result.variances, VARIANCES, 0.35)
-    assert_allclose(result.noise, NOISE, 0.25)
-    error = np.mean((result.reconstruct(TIMES).values - truth) ** 2)
-    assert error < 1.5 * np.mean((oracle(values) - truth) ** 2)
+    errors, variances = [], []
+    for _ in range(6):
+        values, truth = simulate(rng, design)
+        result = fda.fpca(on_grid(values), 2)
+        times, found = result.mean.times, result.components.values
+        assert_allclose(inner(found, found, times), np.eye(2), atol=1e-5)
+        known = [np.interp(times, TIMES, row) for row in COMPONENTS]
+        assert (np.abs(inner(found, known, times).diagonal()) > 0.95).all()
+        assert (inner(found, [np.exp(times / 2)], times) > 0).all()
+        fits = np.array([result.reconstruct(TIMES).values, oracle(values)])
+        errors.append(np.mean((fits - truth) ** 2, (1, 2)))
+        variances.append([*np.asarray(result.variances), float(result.noise)])
+    # The standard error of a mean of 6 variances is 4.6% even if the curves are known.
+    assert_allclose(np.mean(variances, 0), [*VARIANCES, NOISE], 0.15)
+    ours, best = np.mean(errors, 0)
+    assert ours < 1.5 * best
 
 
 def test_curves_without_noise_match_the_svd_even_at_uneven_times(rng):
@@ -131,19 +142,18 @@ def test_order_units_offsets_and_absent_readings_change_nothing(rng, design):
 
 
 def test_times_without_readings_change_nothing_and_empty_curves_have_no_scores(rng):
-    values = simulate(rng, "sparse")[0][:, 2:-2]
-    padded = np.pad(values[:150], ((0, 10), (2, 2)), constant_values=np.nan)
+    values = simulate(rng, "mixed")[0][:, 1:-1]
+    padded = np.pad(values[:150], ((0, 10), (1, 1)), constant_values=np.nan)
     with pytest.warns(fda.JaxfdaWarning, match="scores are NaN for curves 150, 151"):
         result = fda.fpca(on_grid(padded), 2)
-    plain = fda.fpca(on_grid(values[:150], TIMES[2:-2]), 2)
+    plain = fda.fpca(on_grid(values[:150], TIMES[1:-1]), 2)
     assert_allclose(result.scores[:150], plain.scores, atol=1e-4)
     assert np.isnan(result.reconstruct(5).values[150:]).all()
 
 
 def test_the_number_of_components_is_chosen_alike_under_jit_and_vmap(rng):
-    samples = np.stack([simulate(rng, design)[0] for design in ("sparse", "sparse", "sparse")])
+    samples = np.stack([simulate(rng, design)[0] for design in ("sparse", "holes", "sparse")])
     samples[2, 1:] = np.nan
-    template = on_grid(np.ones(samples.shape[1:]))
 
     def analyse(curves):
         result = fda.fpca(curves)
@@ -158,7 +168,10 @@ def test_the_number_of_components_is_chosen_alike_under_jit_and_vmap(rng):
         assert_allclose(variances[k, :2], plain[0], 1e-3)
         assert_allclose(fitted[k], plain[1], atol=1e-3)
     assert np.isnan(variances[2]).all() and np.isnan(fitted[2]).all()
-    constant = fda.fpca(template)
+
+
+def test_constant_curves_have_no_variance():
+    constant = fda.fpca(on_grid(np.ones((160, len(TIMES)))), 2)
     assert not constant.variances.any() and (constant.reconstruct().values == 1).all()
 
 

@@ -13,13 +13,13 @@ from jaxtyping import Array, Bool, Float
 
 from .._data.alignment import Interpolation
 from .._data.sampling import Curve
-from .._math.arithmetic import contract, extent, nearest_zero, ratio, root, weighted_mean
+from .._math.arithmetic import choose, contract, extent, nearest_zero, ratio, root, weighted_mean
 from .._math.components import principal_axes
 from .._math.least_squares import orthonormalise, rank_tolerance
 from .._math.ordering import positions
-from .._runtime.arrays import AnyArray, take_rows
+from .._runtime.arrays import AnyArray, surely, take_rows
 from .._runtime.chunks import map_rows, vmap_rows
-from .._runtime.compiling import compiled_if_traced, either
+from .._runtime.compiling import either
 from .._runtime.precise import Precise
 from .._runtime.primitives import at, running_count
 from . import sparse
@@ -56,7 +56,6 @@ class _Standardised(NamedTuple):
     scale: Float[Array, ""]
 
 
-@compiled_if_traced
 def decompose(
     curves: Curve, grid: Precise, dense: Bool[AnyArray, ""], *, count: int, exact: bool
 ) -> Decomposition:
@@ -67,7 +66,14 @@ def decompose(
         sample, cost = take_rows(curves, None), _LEAST_WORK + 16 * curves.values.size
         return take_rows(map_rows(method, sample, grid, cost=cost, count=count, exact=exact), 0)
 
-    return either(dense, lambda: run(_dense), lambda: run(_sparse))
+    def skipped() -> Decomposition:
+        return jax.tree.map(jnp.zeros_like, jax.eval_shape(lambda: run(_dense)))
+
+    if surely(~dense):
+        return run(_sparse)
+    # Under `vmap` each sample keeps its own method, and a method that none needs is not run.
+    found = either(~dense, skipped, lambda: run(_dense))
+    return either(dense, lambda: found, lambda: choose(dense, found, run(_sparse)))
 
 
 def _dense(curves: Curve, grid: Precise, *, count: int, exact: bool) -> Decomposition:
@@ -76,7 +82,8 @@ def _dense(curves: Curve, grid: Precise, *, count: int, exact: bool) -> Decompos
     onto_grid = vmap_rows(lambda row: Interpolation.onto(grid, row), sampling)
     from_grid, quadrature = locate(sampling.times, grid), _trapezoid(place(grid, grid))
     # Only the complete curves shape the fit, but all are given scores.
-    weights = 1.0 * (is_complete(sampling, grid) & data.counted.any(1))
+    complete = is_complete(sampling, grid) & data.counted.any(1)
+    weights = 1.0 * (complete | ~complete.any())  # A sparse sample under `vmap` must stay finite.
     pooled = pool(
         Curve(data.values, sampling), onto_grid, from_grid, weights, _signs(data), _PASSES
     )

@@ -13,6 +13,7 @@ from jaxtyping import Array, Float
 
 from .._math.arithmetic import contract, ratio, root, weighted_mean
 from .._math.components import principal_axes
+from .._runtime.arrays import float_type
 
 _MOST_FREQUENCIES = 256
 MOST_COMPONENTS = 32
@@ -24,15 +25,20 @@ class Factors(NamedTuple):
     """Scaled so that their scores have unit variance. Those lost in the noise are zero."""
 
 
-@functools.lru_cache(8)
 def cosine_basis(length: int) -> Float[np.ndarray, "G M"]:
     """Orthonormal cosines, led by a quadratic so that a slope at either end needs few of them."""
+    # JAX remembers the precision in which it first saw an array, so each has its own.
+    return _cosine_basis(length, float_type())
+
+
+@functools.lru_cache(8)
+def _cosine_basis(length: int, dtype: np.dtype) -> np.ndarray:
     count = min(length, _MOST_FREQUENCIES, max(2**24 // length, 16))
     times = (np.arange(length) + 0.5) / length
     columns = np.column_stack(
         [np.vander(times - 0.5, 3, True), np.cos(np.pi * times[:, None] * np.arange(1, count))]
     )
-    return np.linalg.qr(columns[:, :count])[0]
+    return np.linalg.qr(columns[:, :count])[0].astype(dtype)
 
 
 def _nearby_mean(values: Float[Array, "... M"], reach: int) -> Float[Array, "... M"]:

@@ -60,7 +60,7 @@ def fit_factors(
     rows: tuple[Float[Array, "n N"], Bool[Array, "n N"], Interpolation], rank: int
 ) -> tuple[Factors, Float[Array, ""]]:
     """Factors on `GRID` equal steps, and the noise's variance, from values of about unit size."""
-    basis = jnp.asarray(cosine_basis(GRID)[:, :FREQUENCIES].T * np.sqrt(GRID))
+    basis = jnp.asarray(cosine_basis(GRID)[:, :FREQUENCIES].T) * GRID**0.5
 
     def sums_about(mean: Array) -> _Sums:
         return map_rows(_sums, rows, basis, mean, cost=FREQUENCIES * rows[0].shape[1])
