@@ -34,6 +34,8 @@ from .scores import predict_scores
 _QUIET, _NOISY = 0.01, 0.03
 # On a coarse grid the curves' own bends pass for noise at first, and less so with each pass.
 _PASSES = 4
+# Without this floor, noise-free curves gain factors of rounding error, whose derivatives are wild.
+_LEAST_NOISE = 1e-4
 # A share of variance so small that it may be rounding.
 _LEAST_SHARE = 1e-7
 # Even a small sample takes enough steps to repay some optimisation of the program.
@@ -84,9 +86,8 @@ def _dense(curves: Curve, grid: Precise, *, count: int, exact: bool) -> Decompos
     # Only the complete curves shape the fit, but all are given scores.
     complete = is_complete(sampling, grid) & data.counted.any(1)
     weights = 1.0 * (complete | ~complete.any())  # A sparse sample under `vmap` must stay finite.
-    pooled = pool(
-        Curve(data.values, sampling), onto_grid, from_grid, weights, _signs(data), _PASSES
-    )
+    scaled = Curve(data.values, sampling)
+    pooled = pool(scaled, onto_grid, from_grid, weights, _signs(data), _PASSES, _LEAST_NOISE)
     filled = pooled.on_grid + interpolate(onto_grid, data.values - pooled.fitted)
     size, readings = weights.sum(), jnp.maximum(data.counted.sum(1), 1)
     noise = weighted_mean(jnp.sum(pooled.noise**2, 1) / readings, weights)
@@ -178,7 +179,9 @@ def _eigenfunctions(
     lengths = jnp.sqrt(quadrature)[None]
     # Added rows of zeros complete the orthonormal set beyond the covariance's rank.
     scaled = jnp.pad(loadings * lengths, ((0, max(count - len(loadings), 0)), (0, 0)))
-    axes = principal_axes(scaled, count)
+    # At unit size, loadings that have all but vanished still have finite derivatives.
+    largest = jax.lax.stop_gradient(jnp.abs(scaled).max())
+    axes = principal_axes(scaled * ratio(1, largest * (largest > 1e-12)), count)
     components = axes.T / lengths
     # A plain integral is zero for a sine or a cosine, whose sign rounding would then decide.
     tilted = contract("kg,g->k", components, quadrature * jnp.exp(quadrature.cumsum()))

@@ -54,7 +54,10 @@ def random_signs(values: Float[Array, "n N"]) -> Float[Array, "2 n N"]:
 
     def draw(rank: Array) -> Array:
         key = jax.random.fold_in(jax.random.key(0, impl="threefry2x32"), rank)
-        return jax.random.rademacher(key, (values.shape[1], 2), float)
+        # A float32 chance gives the same draws in either precision.
+        return jnp.where(
+            jax.random.bernoulli(key, np.float32(0.5), (values.shape[1], 2)), 1.0, -1.0
+        )
 
     return jnp.moveaxis(jax.vmap(draw)(ranks), -1, 0)
 
@@ -66,11 +69,12 @@ def pool(
     weights: Float[Array, " n"],
     signs: Float[Array, "n N"],
     passes: int = 2,
+    least_noise: float = 0.0,
 ) -> Pool:
     """The factors of the curves whose weight is 1, and each curve as they predict it.
 
     Each pass fills the grid from the last one's fit plus its residuals, and so estimates the noise
-    afresh.
+    afresh. Its standard deviation is taken to be at least `least_noise`.
     """
     (values, sampling), size = curves, onto_grid.left.shape[1]
 
@@ -78,7 +82,8 @@ def pool(
         at_readings, _noise, on_grid = state
         residuals = values - at_readings
         noise = weights[:, None] * vmap_rows(_roughness, Curve(residuals, sampling))
-        series = jnp.stack([residuals, noise * signs, noise**2], 1)
+        floored = noise + least_noise
+        series = jnp.stack([residuals, floored * signs, floored**2], 1)
         filled, sample, squares = interpolate(onto_grid, series).swapaxes(0, 1)
         factors = estimate_factors(on_grid + filled, sample, weights)
         variance = weighted_mean(squares, weights)

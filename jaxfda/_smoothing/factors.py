@@ -7,6 +7,7 @@ Each coefficient is kept to the extent that it stands above the noise, so nothin
 import functools
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
@@ -66,10 +67,11 @@ def shrink(values: Float[Array, " G"]) -> Float[Array, " G"]:
     """Denoise one function, judging its noise from the upper half of its spectrum."""
     basis = cosine_basis(len(values))
     coefficients = contract("g,gm->m", values, basis)
-    noise = jnp.mean(coefficients[len(coefficients) // 2 :] ** 2)
-    return contract(
-        "m,gm->g", coefficients * _signal_share(ratio(coefficients**2, noise, 1e9), 1), basis
-    )
+    # Scaled by a power of two, which is exact, so that the ratio's derivative cannot overflow.
+    exponent = jnp.frexp(jax.lax.stop_gradient(jnp.abs(coefficients).max()))[1]
+    power = (coefficients * jnp.ldexp(1.0, -exponent)) ** 2
+    noise = jnp.mean(power[len(power) // 2 :])
+    return contract("m,gm->g", coefficients * _signal_share(ratio(power, noise, 1e9), 1), basis)
 
 
 def estimate_factors(

@@ -67,7 +67,7 @@ def fit_factors(
 
     # Sums are taken about a first fit of the mean, so that a steep one costs no digits.
     raw = sums_about(jnp.zeros(FREQUENCIES))
-    pilot = contract("ab,nb->a", inverse(raw.gram.sum(0) + np.diag(0.1 / _SPECTRUM)), raw.right)
+    pilot = contract("ab,nb->a", inverse(raw.gram.sum(0) + np.diag(1e-3 / _SPECTRUM)), raw.right)
     sums = sums_about(pilot)
     variance = sums.squares.sum() / sums.readings.sum() + 1e-14
     unit = jnp.sqrt(variance)
