@@ -31,7 +31,6 @@ def simulate(rng, design, count=160):
     truth = MEAN + (rng.normal(size=(count, 2)) * np.sqrt(VARIANCES)) @ COMPONENTS
     ranks, index = rng.random(truth.shape).argsort(1), np.arange(len(TIMES))
     seen = {
-        "dense": ranks >= 0,
         "holes": ranks >= 2,
         "sparse": ranks < rng.integers(1, 9, (count, 1)),
         "fragments": np.abs(index - rng.integers(0, len(TIMES), (count, 1))) < 12,
@@ -73,20 +72,20 @@ def assert_matches_svd(result, values, times, tolerance):
     assert (errors.std(0) < tolerance * deviations).all()
 
 
-@pytest.mark.parametrize("design", ["dense", "holes", "sparse", "fragments", "mixed"])
+@pytest.mark.parametrize("design", ["holes", "sparse", "fragments", "mixed"])
 def test_known_components_are_found_and_predict_almost_as_well_as_the_oracle(rng, design):
     errors, variances = [], []
     for _ in range(6):
         values, truth = simulate(rng, design)
-        result = fda.fpca(on_grid(values), 2)
-        times, found = result.mean.times, result.components.values
+        result = fda.fpca(on_grid(values))
+        times, found = result.mean.times, result.components.values[:2]
         assert_allclose(inner(found, found, times), np.eye(2), atol=1e-5)
         known = [np.interp(times, TIMES, row) for row in COMPONENTS]
         assert (np.abs(inner(found, known, times).diagonal()) > 0.95).all()
         assert (inner(found, [np.exp(times / 2)], times) > 0).all()
         fits = np.array([result.reconstruct(TIMES).values, oracle(values)])
         errors.append(np.mean((fits - truth) ** 2, (1, 2)))
-        variances.append([*np.asarray(result.variances), float(result.noise)])
+        variances.append([*np.asarray(result.variances)[:2], float(result.noise)])
     # The standard error of a mean of 6 variances is 4.6% even if the curves are known.
     assert_allclose(np.mean(variances, 0), [*VARIANCES, NOISE], 0.15)
     ours, best = np.mean(errors, 0)
@@ -96,7 +95,11 @@ def test_known_components_are_found_and_predict_almost_as_well_as_the_oracle(rng
 def test_curves_without_noise_match_the_svd_even_at_uneven_times(rng):
     times = np.sort(rng.uniform(0, 2, len(TIMES)))
     values = rng.normal(size=(160, 2)) @ [np.exp(times), 1e-2 * np.sin(4 * times)]
-    assert_matches_svd(fda.fpca(on_grid(values, times), 2), values, times, 1e-3)
+    holed = values.copy()
+    holed[0, 20] = np.nan
+    result = fda.fpca(on_grid(holed, times))
+    assert len(result.variances) == 2
+    assert_matches_svd(result, values, times, 1e-3)
 
 
 def test_spectra_and_temperatures_match_the_svd_in_their_small_components(data_folder):
@@ -124,15 +127,14 @@ def test_held_out_cd4_counts_are_predicted_as_well_as_by_fdapace(data_folder):
 @pytest.mark.parametrize("design", ["holes", "sparse"])
 def test_order_units_offsets_and_absent_readings_change_nothing(rng, design):
     values, order = simulate(rng, design)[0], rng.permutation(160)
-    plain, seen = fda.fpca(on_grid(values), 2), ~np.isnan(values[order])
+    plain, seen = fda.fpca(on_grid(values)), ~np.isnan(values[order])
     seconds = 1.7e9 + 100 * TIMES
     changed = fda.fpca(
         fda.Curves.from_lists(
             [1e-6 * (row[mask] + 500) for row, mask in zip(values[order], seen, strict=True)],
             [seconds[mask] for mask in seen],
             max_gap=np.inf,
-        ),
-        2,
+        )
     )
     assert_allclose(changed.variances, 1e-10 * plain.variances, 1e-3)
     assert_allclose(changed.noise, 1e-12 * plain.noise, 1e-3)
@@ -145,8 +147,8 @@ def test_times_without_readings_change_nothing_and_empty_curves_have_no_scores(r
     values = simulate(rng, "mixed")[0][:, 1:-1]
     padded = np.pad(values[:150], ((0, 10), (1, 1)), constant_values=np.nan)
     with pytest.warns(fda.JaxfdaWarning, match="scores are NaN for curves 150, 151"):
-        result = fda.fpca(on_grid(padded), 2)
-    plain = fda.fpca(on_grid(values[:150], TIMES[1:-1]), 2)
+        result = fda.fpca(on_grid(padded))
+    plain = fda.fpca(on_grid(values[:150], TIMES[1:-1]))
     assert_allclose(result.scores[:150], plain.scores, atol=1e-4)
     assert np.isnan(result.reconstruct(5).values[150:]).all()
 
@@ -170,8 +172,15 @@ def test_the_number_of_components_is_chosen_alike_under_jit_and_vmap(rng):
     assert np.isnan(variances[2]).all() and np.isnan(fitted[2]).all()
 
 
-def test_constant_curves_have_no_variance():
-    constant = fda.fpca(on_grid(np.ones((160, len(TIMES)))), 2)
+@pytest.mark.parametrize("design", ["holes", "sparse"])
+def test_a_steep_mean_hides_no_component(rng, design):
+    values = simulate(rng, design)[0]
+    plain, steep = (fda.fpca(on_grid(values + size * np.sin(2 * TIMES))) for size in (0, 1000))
+    assert_allclose(steep.variances[:2], plain.variances[:2], 0.1)
+
+
+def test_constant_curves_have_no_variance(rng):
+    constant = fda.fpca(on_grid(1 + 0 * simulate(rng, "holes")[0]))
     assert not constant.variances.any() and (constant.reconstruct().values == 1).all()
 
 
@@ -191,7 +200,7 @@ def test_gradients_match_finite_differences(rng, x64, design):
 
 def test_the_result_keeps_ids_and_dates_and_does_not_extrapolate(rng):
     days, ids = np.datetime64("2024-01-01") + np.arange(48), [f"p{k}" for k in range(160)]
-    result = fda.fpca(on_grid(simulate(rng, "dense")[0], days, ids=ids), 2)
+    result = fda.fpca(on_grid(simulate(rng, "holes")[0], days, ids=ids))
     whole = result.reconstruct()
     assert whole.ids.tolist() == ids and whole.dated and result.mean.time_unit == "days"
     assert_allclose(

@@ -34,8 +34,8 @@ from .scores import predict_scores
 _QUIET, _NOISY = 0.01, 0.03
 # On a coarse grid the curves' own bends pass for noise at first, and less so with each pass.
 _PASSES = 4
-# Without this floor, noise-free curves gain factors of rounding error, whose derivatives are wild.
-_LEAST_NOISE = 1e-4
+# As a share of the curves' spread. Factors finer than this have wild derivatives in float32.
+_LEAST_NOISE = 5e-3
 # A share of variance so small that it may be rounding.
 _LEAST_SHARE = 1e-7
 # Even a small sample takes enough steps to repay some optimisation of the program.
@@ -86,15 +86,21 @@ def _dense(curves: Curve, grid: Precise, *, count: int, exact: bool) -> Decompos
     # Only the complete curves shape the fit, but all are given scores.
     complete = is_complete(sampling, grid) & data.counted.any(1)
     weights = 1.0 * (complete | ~complete.any())  # A sparse sample under `vmap` must stay finite.
-    scaled = Curve(data.values, sampling)
-    pooled = pool(scaled, onto_grid, from_grid, weights, _signs(data), _PASSES, _LEAST_NOISE)
-    filled = pooled.on_grid + interpolate(onto_grid, data.values - pooled.fitted)
     size, readings = weights.sum(), jnp.maximum(data.counted.sum(1), 1)
+
+    def moments(filled: Array) -> tuple[Array, Array, Array]:
+        """The mean, rows whose products sum to the covariance, and the total variance."""
+        average = weighted_mean(filled, weights)
+        centred = (filled - average[None]) * (weights * ratio(1, root(size - 1)))[:, None]
+        return average, centred, jnp.sum(centred**2 * quadrature[None])
+
+    least = _LEAST_NOISE * root(moments(interpolate(onto_grid, data.values))[2])
+    scaled = Curve(data.values, sampling)
+    pooled = pool(scaled, onto_grid, from_grid, weights, _signs(data), _PASSES, least)
+    filled = pooled.on_grid + interpolate(onto_grid, data.values - pooled.fitted)
+    average, centred, total = moments(filled)
     noise = weighted_mean(jnp.sum(pooled.noise**2, 1) / readings, weights)
-    average = weighted_mean(filled, weights)
-    centred = (filled - average[None]) * (weights * ratio(1, root(size - 1)))[:, None]
-    share = ratio(noise, jnp.sum(centred**2 * quadrature[None]))
-    smoothing = jnp.clip((share - _QUIET) / (_NOISY - _QUIET), 0, 1)
+    smoothing = jnp.clip((ratio(noise, total) - _QUIET) / (_NOISY - _QUIET), 0, 1)
 
     # What smoothing takes from the mean is kept as far as it exceeds noise (James and Stein 1961).
     rough = average - pooled.factors.mean
@@ -108,7 +114,9 @@ def _dense(curves: Curve, grid: Precise, *, count: int, exact: bool) -> Decompos
     variances = jnp.maximum(variances - noise * weighted_mean(1 / readings, weights), 0)
     real = jnp.sum(contract("kg,jg->kj", components, space * quadrature[None]) ** 2, 1) > 0.5
     variances *= (real | (jnp.arange(len(variances)) < count)) if exact else 1
-    scores = _scores(data, from_grid, Factors(mean, components), variances, pooled.variance)
+    # The noise keeps its shape over time, but not the floor on its size.
+    profile = ratio(pooled.variance, pooled.variance.mean(), 1) * (noise + 1e-9 * total)
+    scores = _scores(data, from_grid, Factors(mean, components), variances, profile)
     kept = exact | (variances > _LEAST_SHARE * variances.sum())
     found = Decomposition(mean, components, variances * kept, scores * kept[None], noise)
     return _in_units(found, data, grid, count)

@@ -69,7 +69,7 @@ def pool(
     weights: Float[Array, " n"],
     signs: Float[Array, "n N"],
     passes: int = 2,
-    least_noise: float = 0.0,
+    least_noise: Float[Array, ""] | float = 0.0,
 ) -> Pool:
     """The factors of the curves whose weight is 1, and each curve as they predict it.
 

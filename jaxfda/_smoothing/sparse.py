@@ -69,7 +69,7 @@ def fit_factors(
     raw = sums_about(jnp.zeros(FREQUENCIES))
     pilot = contract("ab,nb->a", inverse(raw.gram.sum(0) + np.diag(1e-3 / _SPECTRUM)), raw.right)
     sums = sums_about(pilot)
-    variance = sums.squares.sum() / sums.readings.sum() + 1e-14
+    variance = sums.squares.sum() / sums.readings.sum() + 1e-11
     unit = jnp.sqrt(variance)
     sums = _Sums(raw.gram, sums.right / unit, sums.squares / variance, sums.readings)
 
