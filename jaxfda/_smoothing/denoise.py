@@ -113,7 +113,7 @@ def _pool_twice(curves: Curve, grid: Precise) -> _Pooled:
 
     def fit(probe: Array, _: None) -> tuple[Array, tuple[Array, ...]]:
         nudged = Curve(jnp.where(counted, values + _NUDGE * probe, 0), sampling)
-        fitted, noise, *_ = pool(nudged, onto_grid, from_grid, poolable[:, 0] * 1.0, signs[0])
+        fitted, noise = pool(nudged, onto_grid, from_grid, poolable[:, 0] * 1.0, signs[0])[:2]
         typical = jax.vmap(_without_outliers)(noise, counted)
         return typical * signs[1], (probe, fitted, ratio(jnp.sum(noise**2), jnp.sum(typical**2), 1))
 
