@@ -10,7 +10,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 import jaxfda as fda
-from jaxfda._smoothing import decomposition
+from jaxfda._smoothing import decomposition, sparse
 
 # Nearly every test has 160 curves at these times, so that few programs are compiled.
 TIMES = np.linspace(0, 2, 48)
@@ -177,6 +177,21 @@ def test_a_steep_mean_hides_no_component(rng, design):
     values = simulate(rng, design)[0]
     plain, steep = (fda.fpca(on_grid(values + size * np.sin(2 * TIMES))) for size in (0, 1000))
     assert_allclose(steep.variances[:2], plain.variances[:2], 0.1)
+
+
+def test_lone_readings_among_dense_curves_get_the_oracles_scores(rng):
+    values = simulate(rng, "holes")[0]
+    values[:8] = np.where(np.eye(8, len(TIMES), 20), 3.0, np.nan)
+    fitted = fda.fpca(on_grid(values)).reconstruct()
+    assert_allclose(fitted.times, TIMES)
+    # The curves' own variance is 2.5, and their mean is known to about a 152nd of that.
+    assert np.mean((fitted.values[:8] - oracle(values[:8])) ** 2) < 0.1
+
+
+def test_one_late_reading_does_not_stretch_dense_curves_over_its_range(rng):
+    values = simulate(rng, "holes")[0]
+    values[1:, -1], values[0, -1] = np.nan, 0.0
+    assert len(fda.fpca(on_grid(values, np.append(TIMES[:-1], 4.0))).mean.times) == sparse.GRID
 
 
 def test_constant_curves_have_no_variance(rng):

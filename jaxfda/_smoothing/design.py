@@ -7,12 +7,13 @@ from jaxtyping import Array, Bool
 
 from .._data.curves import Curves
 from .._data.sampling import Sampling
+from .._math.arithmetic import extent
 from .._runtime.arrays import AnyArray, known, where
 from .._runtime.chunks import map_rows
 from .._runtime.precise import Precise
 from .._runtime.primitives import shifted
 from .dense import grid_size
-from .grids import locate
+from .grids import locate, place
 
 # Lines may stand in for a curve across this share of the grid, and half as much at either end.
 _WIDEST_HOLE = 0.1
@@ -62,7 +63,9 @@ def _is_complete(row: tuple[Precise, Array], grid: Precise) -> Array:
     times, present = row
     ranks = jnp.cumsum(jnp.pad(grid[1:] - grid[:-1] > 0, (1, 0)), dtype=float)
     rank = locate(times, grid)(ranks)
-    reached = jax.lax.cummax(jnp.where(present, rank, 0))
-    ends = jnp.maximum(jnp.where(present, rank, ranks[-1]).min(), ranks[-1] - reached[-1])
-    widest = jnp.maximum(jnp.max(reached - shifted(reached, 1, 0)), 2 * ends)
-    return widest <= 1.001 * jnp.maximum(_WIDEST_HOLE * ranks[-1], 1)
+    reached = jax.lax.cummax(jnp.where(present, rank, jnp.where(present, rank, jnp.inf).min()))
+    hole = jnp.max(reached - shifted(reached, 1, reached[0]))
+    # Ends are judged in time, since one late reading adds little to the grid but much to the range.
+    first, last = extent(place(times, grid), present)
+    spanning = 2 * jnp.maximum(first, 1 - last) <= _WIDEST_HOLE
+    return spanning & (hole <= 1.001 * jnp.maximum(_WIDEST_HOLE * ranks[-1], 1))
