@@ -7,15 +7,17 @@ Each coefficient is kept to the extent that it stands above the noise, so nothin
 import functools
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
 from .._math.arithmetic import contract, ratio, root, weighted_mean
 from .._math.components import principal_axes
+from .._runtime.arrays import float_type
 
 _MOST_FREQUENCIES = 256
-_MOST_COMPONENTS = 32
+MOST_COMPONENTS = 32
 
 
 class Factors(NamedTuple):
@@ -24,15 +26,20 @@ class Factors(NamedTuple):
     """Scaled so that their scores have unit variance. Those lost in the noise are zero."""
 
 
-@functools.lru_cache(8)
-def _basis(length: int) -> Float[np.ndarray, "G M"]:
+def cosine_basis(length: int) -> Float[np.ndarray, "G M"]:
     """Orthonormal cosines, led by a quadratic so that a slope at either end needs few of them."""
+    # JAX remembers the precision in which it first saw an array, so each has its own.
+    return _cosine_basis(length, float_type())
+
+
+@functools.lru_cache(8)
+def _cosine_basis(length: int, dtype: np.dtype) -> np.ndarray:
     count = min(length, _MOST_FREQUENCIES, max(2**24 // length, 16))
     times = (np.arange(length) + 0.5) / length
     columns = np.column_stack(
         [np.vander(times - 0.5, 3, True), np.cos(np.pi * times[:, None] * np.arange(1, count))]
     )
-    return np.linalg.qr(columns[:, :count])[0]
+    return np.linalg.qr(columns[:, :count])[0].astype(dtype)
 
 
 def _nearby_mean(values: Float[Array, "... M"], reach: int) -> Float[Array, "... M"]:
@@ -58,12 +65,13 @@ def _signal_share(power: Float[Array, "... M"], terms: Array | float) -> Float[A
 
 def shrink(values: Float[Array, " G"]) -> Float[Array, " G"]:
     """Denoise one function, judging its noise from the upper half of its spectrum."""
-    basis = _basis(len(values))
+    basis = cosine_basis(len(values))
     coefficients = contract("g,gm->m", values, basis)
-    noise = jnp.mean(coefficients[len(coefficients) // 2 :] ** 2)
-    return contract(
-        "m,gm->g", coefficients * _signal_share(ratio(coefficients**2, noise, 1e9), 1), basis
-    )
+    # Scaled by a power of two, which is exact, so that the ratio's derivative cannot overflow.
+    exponent = jnp.frexp(jax.lax.stop_gradient(jnp.abs(coefficients).max()))[1]
+    power = (coefficients * jnp.ldexp(1.0, -exponent)) ** 2
+    noise = jnp.mean(power[len(power) // 2 :])
+    return contract("m,gm->g", coefficients * _signal_share(ratio(power, noise, 1e9), 1), basis)
 
 
 def estimate_factors(
@@ -72,7 +80,7 @@ def estimate_factors(
     """Factors of `values`, given a sample of `noise` like theirs. Weights are 1, or 0 to skip a
     row.
     """
-    basis, count = _basis(values.shape[1]), weights.sum()
+    basis, count = cosine_basis(values.shape[1]), weights.sum()
     coefficients, noise = (contract("ng,gm->nm", x, basis) for x in (values, noise))
     spectrum = _nearby_mean(weighted_mean(noise**2, weights), 16)
     # On noise-free curves, rounding stands in for noise.
@@ -88,7 +96,7 @@ def estimate_factors(
     signal = _signal_share(jnp.sum(centred**2, 0) / freedom, freedom)
     filtered = centred * root(signal)[None]
     scores = contract(
-        "nm,mk->nk", filtered, principal_axes(filtered, min(_MOST_COMPONENTS, *centred.shape))
+        "nm,mk->nk", filtered, principal_axes(filtered, min(MOST_COMPONENTS, *centred.shape))
     )
     squares = jnp.sum(scores**2, 0)
     # The largest that noise alone would give, from the edge of the Marchenko–Pastur law.
