@@ -132,8 +132,10 @@ def fpca(curves: Curves, components: int | None = None) -> FPCA:
     on_grid = unbroken_sampling(grid[None], np.ones((1, *grid.shape), bool))
 
     def functions(values: AnyArray, ids: np.ndarray) -> Curves:
-        labels = Labels.of(ids, len(ids))
-        return Curves(to_jax(values), on_grid, labels, True, curves.time_unit, curves.dated)
+        parts = {"labels": Labels.of(ids, len(ids)), "bandwidth": None, "whole": None}
+        return dataclasses.replace(
+            curves, values=to_jax(values), sampling=on_grid, on_grid=True, **parts
+        )
 
     return FPCA(
         functions(found.mean[None], np.array(["mean"])),
