@@ -38,12 +38,12 @@ def weather(data_folder):
 
 
 def test_each_takes_at_most_five_lines():
-    assert len(RECIPES) == 5 and max(recipe.count("\n") for recipe in RECIPES) <= 5
+    assert len(RECIPES) == 5 and max(len(re.findall(r".+", x)) for x in RECIPES) <= 5
 
 
 def test_time_in_range(glucose):
     shown, times = [], pd.to_datetime(glucose.time)
-    run(0, glucose=glucose, print=shown.append)
+    run(0, glucose=glucose.rename(columns={"time": "t"}), print=shown.append)
     for found, night, size in zip(shown, (True, False), (72, 216), strict=True):
         rows = glucose[(times.dt.hour < 6) == night]
         rows = rows[rows.groupby(["id", rows.time.str[:10]]).gl.transform("count") >= 0.7 * size]
@@ -70,7 +70,7 @@ def slow_episodes(person):
 
 @pytest.mark.filterwarnings("ignore:Over 5% of the span")
 def test_hypoglycaemic_episodes(glucose):
-    found = run(1, glucose=glucose)["episodes"]
+    found = run(1, glucose=glucose.rename(columns={"time": "t"}))["episodes"]
     slow = [x for _, person in glucose.dropna().groupby("id") for x in slow_episodes(person)]
     assert len(slow) > 50
     assert list(zip(found.id, found.start.astype(str), found.peak, strict=True)) == [

@@ -156,14 +156,13 @@ class _Job:
 
 def _by_completeness(rows: Float[np.ndarray, "cells T"]) -> list[tuple[str, np.ndarray]]:
     """The cells with every reading, and those with only some, once all are checked."""
-    low, high = rows.min(1), rows.max(1)
-    complete = ~np.isnan(low)
-    if not complete.all():
-        low, high = np.fmin.reduce(rows, 1), np.fmax.reduce(rows, 1)
-    if np.isinf([low, high]).any():
+    with np.errstate(over="ignore", invalid="ignore"):
+        complete = np.isfinite(rows.sum(1))
+    if not complete.all() and np.isinf(rows).any():
         raise ValueError("`array` holds infinity. Mark a missing reading with NaN.")
+    masked = ~complete if complete.all() else np.isnan(rows).all(1)
     check_resolved(rows, "array", lambda _: "some cells")
-    kinds = {"complete": complete, "incomplete": ~complete & ~np.isnan(low)}
+    kinds = {"complete": complete, "incomplete": ~complete & ~masked}
     return [(name, flagged(cells)) for name, cells in kinds.items() if cells.any()]
 
 
