@@ -94,8 +94,28 @@ def test_monthly_readings_match_although_leap_years_shift_them(rng):
     assert_allclose((years - fda.climatology(years, window=1)).values.ravel(), expected, atol=1e-6)
 
 
+def test_a_change_of_clocks_makes_no_new_days(rng):
+    dates = pd.date_range("1999", "2004", inclusive="left", tz="Europe/Paris")
+    table = pd.DataFrame({"t": dates, "y": rng.normal(size=len(dates))})
+    years = Curves.from_frame(table, time="t", value="y", period="year")
+    expected = slow_climatology(table.assign(t=dates.tz_localize(None)), 0.9, 5, "linear")
+    found = (years - fda.climatology(years, 0.9)).to_frame()
+    assert_allclose(found.value, table.y - np.array(expected)[dates.day_of_year - 1], atol=1e-5)
+
+
 def test_a_tie_with_the_number_subtracted_stays_one():
     assert (Curves.from_grid([70.1, 3.9]) - 70.1).values[0, 0] == 0
+
+
+def test_quantiles_of_many_curves_are_exact_and_ties_share_the_gradient(rng):
+    values = np.where(rng.random((5000, 3)) < 0.1, NAN, rng.normal([-9, 0, 9], 1, (5000, 3)))
+    curves = Curves.from_grid(values.round(2), max_gap=np.inf)
+    for level in (0, 0.3, 0.9, 1):
+        expected = np.nanquantile(values.round(2), level, 0)
+        assert_allclose(fda.climatology(curves, level, window=1).values[0], expected, atol=1e-5)
+    tied = Curves.from_grid([[1.0], [2], [2], [3], [2]])
+    slopes = jax.grad(lambda y: fda.climatology(tied.with_values(y), 0.5).values.sum())(tied.values)
+    assert_allclose(slopes[:, 0], [0, 1 / 3, 1 / 3, 0, 1 / 3], rtol=1e-6)
 
 
 def test_repeated_times_all_count():
@@ -130,6 +150,7 @@ def years_of(between=None):
 
 
 TEN = Curves.from_grid(np.ones((3, 10)))
+SHIFTED = Curves.from_grid(np.ones((3, 10)), np.arange(10) + 0.3 * np.eye(3, 10))
 
 
 @pytest.mark.parametrize(
@@ -143,6 +164,7 @@ TEN = Curves.from_grid(np.ones((3, 10)))
         (lambda: TEN - NAN, "finite"),
         (lambda: years_of(("06-01", "08-31")) - fda.climatology(years_of()), "same `period`"),
         (lambda: fda.climatology(TEN, window=4), "must be odd"),
+        (lambda: fda.climatology(SHIFTED), "do not match"),
         (lambda: fda.climatology(TEN, 90), "from 0 to 1"),
         (
             lambda: fda.climatology(Curves.from_grid(np.ones((2, 3)), [[0, 1, 2], [5, 6, 7]])),

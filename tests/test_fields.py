@@ -83,6 +83,15 @@ def test_results_of_every_shape_are_labelled(rng):
     assert fda.map_cells(hot, field).values[0, 0] == (field[:, 0, 0] >= 1).sum()
 
 
+def test_monthly_anomalies_with_missing_months(rng):
+    months = pd.date_range("1999", periods=72, freq="MS")
+    field = xr.DataArray(rng.normal(size=(72, 2)), {"time": months, "site": [1, 2]})
+    field[[7, 30], 1] = np.nan
+    found = fda.map_cells(lambda x: x - fda.climatology(x, window=1), field.chunk(), period="year")
+    expected = field.groupby("time.month") - field.groupby("time.month").mean()
+    assert_allclose(found.values.reshape(2, -1), expected.T, atol=1e-6)
+
+
 def test_a_function_that_calls_lapack(rng):
     field = xr.DataArray(rng.normal(size=(16, 40)), dims=("time", "site"))
     found = fda.map_cells(lambda x: jax.numpy.linalg.det(x.values.reshape(4, 4)), field)

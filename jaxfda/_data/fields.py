@@ -13,7 +13,7 @@ from .pairing import is_xarray
 from .periods import Pieces
 from .times import Clock, as_local_dates, as_times, microseconds_in, zone_name, zone_of
 
-_BYTES_IN_A_PASS = 2**28
+_BYTES_IN_A_PASS = 2e8  # Dask has several passes under way at once.
 _MOST_PASSES = 32
 
 
@@ -75,7 +75,7 @@ def with_whole_series(array: Any, time: str) -> Any:
     from dask.graph_manipulation import clone
 
     chunks = dict.fromkeys(array.dims, "auto") | {time: -1}
-    passes = min(-(-array.nbytes // _BYTES_IN_A_PASS), _MOST_PASSES)
+    passes = min(math.ceil(array.nbytes / _BYTES_IN_A_PASS), _MOST_PASSES)
     if passes == 1 or array.ndim == 1 or dask.config.get("scheduler", None) == "dask.distributed":
         return array.chunk(chunks)  # A cluster spills to disk as it turns the chunks round.
     # Every cell needs every chunk of time. So that Dask need not hold them all, each slab of cells

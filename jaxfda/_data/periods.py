@@ -107,12 +107,16 @@ class Pieces(NamedTuple):
 def _lay_out(piece: np.ndarray, column: np.ndarray, times: np.ndarray) -> tuple[np.ndarray, ...]:
     """The `places` and `times` of pieces: on one grid, if they nearly fill one."""
     counts = np.bincount(piece)
-    grid, place = np.unique(times, return_inverse=True)
-    repeats = (np.diff(place) == 0) & (np.diff(piece) == 0)
-    shared = len(grid) <= 1.25 * counts.max() and not repeats.any()
+    grid = np.unique(times)
+    repeats = (np.diff(times) == 0) & (np.diff(piece) == 0)
+    # A change of clocks moves some daily readings by an hour, which makes them no new times.
+    close = len(grid) > 1 and np.diff(grid).min() < np.median(np.diff(grid)) / 2
+    shared = len(grid) <= 1.25 * counts.max() and not (repeats.any() or close)
     shape = len(counts), len(grid) if shared else int(counts.max())
     check_size(shape, "The periods, padded to the longest,", "Handle the longest apart.")
-    if not shared:
+    if shared:
+        place = np.searchsorted(grid, times)
+    else:
         place = np.arange(len(piece)) - (counts.cumsum() - counts)[piece]
         grid = np.full(shape, np.nan)
         grid[piece, place] = times

@@ -1,4 +1,4 @@
-"""Order statistics of non-negative values, by bisection, which beats sorting by far."""
+"""Order statistics by bisection, which beats sorting by far. Most need non-negative values."""
 
 from typing import Any
 
@@ -15,10 +15,13 @@ from .._runtime.primitives import (
     masked_sum,
     materialised,
     running_count,
+    sort,
 )
 from .._runtime.sizes import pad
-from .arithmetic import choose
+from .arithmetic import choose, ratio
 from .ordering import count_below
+
+_MOST_SORTED = 4096  # Up to about here, sorting many rows at once is quicker than bisection.
 
 
 def _bracket(
@@ -71,6 +74,29 @@ def median(values: Float[Array, " n"], included: Bool[Array, " n"]) -> Float[Arr
     values, count = jnp.where(included, values, jnp.inf), count_true(included)
     middle = jax.vmap(kth_smallest, (None, 0))(values, (count + jnp.arange(1, 3)) // 2)
     return jnp.where(count > 0, middle.mean(), jnp.nan)
+
+
+@jax.custom_jvp
+def order_statistics(values: Float[Array, " n"], ranks: Int[Array, " k"]) -> Float[Array, " k"]:
+    """The values, of either sign, at ranks from 0. Each moves as any ties' mean does."""
+    if len(values) <= _MOST_SORTED:
+        return at(sort(values), ranks)
+    negatives = count_true(values < 0)
+
+    def select(rank: Array) -> Array:
+        negative = rank < negatives
+        sizes = jnp.where((values < 0) == negative, jnp.abs(values), jnp.inf)
+        size = kth_smallest(sizes, jnp.where(negative, negatives - rank, rank - negatives + 1))
+        return jnp.where(negative, -size, size)
+
+    return jax.vmap(select)(ranks)
+
+
+@order_statistics.defjvp
+def _statistics_tangent(primals: tuple[Array, Array], tangents: tuple[Array, Any]) -> tuple:
+    found = order_statistics(*primals)
+    tied = primals[0][None] == found[:, None]
+    return found, ratio(jnp.where(tied, tangents[0][None], 0).sum(1), count_true(tied))
 
 
 def pick(mask: Bool[Array, " n"], size: int) -> tuple[Int[Array, " size"], Int[Array, ""]]:

@@ -16,10 +16,11 @@ from .._data.labels import Labels
 from .._data.readings import sampling_at
 from .._data.sampling import Sampling, find_gaps
 from .._math.arithmetic import extent, nearest_zero, ratio, snapped
+from .._math.selection import order_statistics
 from .._runtime.arrays import AnyArray, as_working, known, on_host, take, to_jax, where
 from .._runtime.chunks import map_rows
 from .._runtime.compiling import compiled
-from .._runtime.primitives import at, count_true, running_count, sort
+from .._runtime.primitives import at, count_true, running_count
 from .._runtime.sizes import padded_length
 
 # Hyndman and Fan's (1996) types 7 and 8, by their plotting positions (k − a) / (n + 1 − 2a).
@@ -72,45 +73,55 @@ def climatology(
 
 
 def _on_one_grid(curves: Curves) -> tuple[Int[AnyArray, "rows G"], Sampling]:
-    """Where each reading is among the flattened values, or −1; and the sampling of them all.
-
-    The first rows are the curves. Readings that repeat a time make further rows.
-    """
+    """Where each reading is among the flattened values, or −1; and the sampling of them all."""
     (count, length), sampling = curves.values.shape, curves.sampling
-    present = sampling.present[:, :length]
+    present, times = sampling.present[:, :length], known(sampling.times.value[:, :length])
     index = where(present, np.arange(count * length, dtype=np.int32).reshape(count, length), -1)
-    if sampling.is_shared:
-        if (times := known(sampling.times.value)) is None:
-            return index, find_gaps(sampling.times, sampling.present.any(0, keepdims=True), None)
-        return index, sampling_at(times[:, :length], present.any(0)[None], None, sampling.length)
-    if (given := known((sampling.times.value[:, :length], index, sampling.interval))) is None:
+    if times is None and sampling.is_shared:
+        return index, find_gaps(sampling.times, sampling.present.any(0, keepdims=True), None)
+    if times is None:
         raise TypeError(
             "Curves with their own times must be fixed while tracing, since those set the result's "
             "size. Close over them, and trace their readings with `with_values`."
         )
-    times, index, intervals = given
-    rows, times, index = np.nonzero(index >= 0)[0], times[index >= 0], index[index >= 0]
-    interval = np.median(intervals[intervals > 0]) if (intervals > 0).any() else 0
-    (grid, place), slack = np.unique(times, return_inverse=True), leeway(curves.cut) * interval
-    apart = np.diff(grid, prepend=-np.inf) > slack
-    grid, place = grid[apart], (np.cumsum(apart) - 1)[place]
-    new = np.diff(rows * len(grid) + place, prepend=-1) != 0
-    finer = len(grid) > 1 and np.median(np.diff(grid)) < 0.5 * interval
-    pooled = np.sum(np.bincount(place[new])[place] > 1) > len(place) / 2
-    if finer or not pooled or (times - grid[place] > slack).any():
+    if not sampling.is_shared:
+        listed = times if known(present) is None else np.where(present, times, np.nan)
+        table, times = _merged(listed, leeway(curves.cut))
+        index = where(table >= 0, take(index.reshape(-1), table), -1)
+    size = sampling.length if sampling.is_shared else padded_length(times, 1)
+    return index, sampling_at(times, (index >= 0).any(0)[None], None, size)
+
+
+def _merged(
+    times: Float[np.ndarray, "n N"], slack: float
+) -> tuple[Int[np.ndarray, "rows G"], Float[np.ndarray, "1 G"]]:
+    """The flat place of each curve's reading at each of the times that they have in common.
+
+    The first rows are the curves. Readings that repeat a time make further rows.
+    """
+    count, places, spacings = len(times), np.flatnonzero(~np.isnan(times)), np.diff(np.sort(times))
+    interval = np.median(spacings[spacings > 0]) if (spacings > 0).any() else 0
+    rows, times = places // times.shape[1], times.ravel()[places]
+    grid, column = np.unique(times, return_inverse=True)
+    apart = np.diff(grid, prepend=-np.inf) > slack * interval
+    grid, column = grid[apart], (np.cumsum(apart) - 1)[column]
+    steps = np.diff(rows * (len(grid) + 1) + column, prepend=-2)
+    # Two close times are distinct only if some curve has both.
+    distinct = np.isin(np.arange(1, len(grid)), column[steps == 1]) | (np.diff(grid) > interval / 2)
+    pooled = np.sum(np.bincount(column[steps != 0])[column] > 1) > len(column) / 2
+    if not (pooled and distinct.all()) or (times - grid[column] > slack * interval).any():
         raise ValueError(
             "The times of `curves` do not match, so there is nothing to pool at each. Cut records "
             "with `period`, bring curves to one grid with `smooth(..., grid=)`, or for sparse ones "
             "use `fpca(curves).mean`."
         )
-    repeat = np.arange(len(new)) - np.maximum.accumulate(np.where(new, np.arange(len(new)), 0))
+    order = np.arange(len(steps))
+    repeat = order - np.maximum.accumulate(np.where(steps != 0, order, 0))
     used, rows = np.unique(np.r_[np.arange(count), repeat * count + rows], return_inverse=True)
     check_size((len(used), len(grid)), "The curves, on one grid,", "Use fewer times.")
     table = np.full((len(used), len(grid)), -1, np.int32)
-    table[rows[count:], place] = index
-    return table, sampling_at(
-        grid[None], np.ones((1, len(grid)), bool), None, padded_length(table, 1)
-    )
+    table[rows[count:], column] = places
+    return table, grid[None]
 
 
 def _neighbours(curves: Curves, rows: int) -> tuple[AnyArray, AnyArray]:
@@ -172,13 +183,15 @@ def _pooled(window: _Window, readings: Array, level: Any, *, shift: float) -> Ar
     if level is None:
         origin = nearest_zero(*extent(values, counted))
         return origin + ratio(jnp.where(counted, values - origin, 0).sum(), count, jnp.nan)
-    return _quantile(sort(jnp.where(counted, values, jnp.inf)), count, level, shift)
+    return _quantile(jnp.where(counted, values, jnp.inf), count, level, shift)
 
 
-def _quantile(ordered: Float[Array, " k"], count: Array, level: Array, shift: float) -> Array:
+def _quantile(values: Float[Array, " k"], count: Array, level: Array, shift: float) -> Array:
+    """Of the `count` values that are finite."""
     place = jnp.clip(level * (count + 1 - 2 * shift) + (shift - 1), 0, count - 1)
     # At a whole place it must be the reading itself, or a tie with it could count as beyond it.
     place = snapped(place, jnp.round(place), place / 8)
     below = place.astype(jnp.int32)
-    low, high = jnp.where(count > 0, at(ordered, jnp.minimum(below + jnp.arange(2), count - 1)), 0)
+    ranks = jnp.minimum(below + jnp.arange(2), count - 1)
+    low, high = jnp.where(count > 0, order_statistics(values, ranks), 0)
     return jnp.where(count > 0, low + (place - below) * (high - low), jnp.nan)
