@@ -175,11 +175,9 @@ def order_of(labels: Labels) -> np.ndarray | None:
     if labels.edges is None:
         return None
     records = {key[:-1] for key in labels.keys} if len(labels.columns) > 1 else {()}
-    return (
-        group_codes(id_column(labels, "period"), len(labels))
-        if len(records) < len(labels)
-        else None
-    )
+    if len(records) == len(labels):
+        return None
+    return group_codes(id_column(labels, "period"), len(labels))
 
 
 def matching_order(first: Labels, second: Labels, name: str) -> np.ndarray | None:

@@ -20,6 +20,8 @@ from .labels import Labels, as_keys
 from .sampling import Sampling, first_row, rows_agree
 from .times import Dates, microseconds_in
 
+_BY_READING = "present", "starts", "elapsed", "step", "hole"
+
 
 class Pieces(NamedTuple):
     """Where each period's readings lie among those of the records, which are in time order."""
@@ -92,13 +94,14 @@ class Pieces(NamedTuple):
         size = padded_length(self.places, 1)
         places = pad(self.places, size, -1, axis=1)
 
-        def share(field: AnyArray, *columns: np.ndarray) -> AnyArray:
+        def share(name: str) -> AnyArray:
+            field = getattr(records, name)
             rows = self.record % len(field)
-            return take(field, (rows[:, None], *columns) if columns else rows)
+            return take(field, (rows[:, None], places) if name in _BY_READING else rows)
 
         times = Precise.of(pad(self.times, size, np.nan, axis=1))
-        present, *series = (share(field, places) for field in records[1:6])
-        pieces = Sampling(times, present & (places >= 0), *series, *map(share, records[6:]))
+        pieces = Sampling(times, *map(share, Sampling._fields[1:]))
+        pieces = pieces._replace(present=pieces.present & (places >= 0))
         rows = pieces, as_working(self.length)
         pieces = map_rows(_begun_afresh, rows, cost=2 * size)
         return (first_row(pieces) if surely(rows_agree(pieces)) else pieces)._replace(times=times)
