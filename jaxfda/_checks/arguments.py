@@ -189,6 +189,10 @@ def as_share(value: Any, name: str) -> AnyArray:
     return require(array, lambda x: (x > 0) & (x < 1), name, "strictly between 0 and 1")
 
 
+def as_levels(value: Any, name: str) -> AnyArray:
+    return require(as_numbers(value, name), lambda q: (q >= 0) & (q <= 1), name, "from 0 to 1")
+
+
 def as_scalar(array: AnyArray, name: str) -> AnyArray:
     if array.size != 1:
         raise ValueError(f"`{name}` must be a single number, but has shape {array.shape}.")

@@ -106,16 +106,15 @@ class Curves(eqx.Module):
             times = with_rows_of(times, rows, "times")
         array = array if array.ndim == 2 else array[None]
         count, length = array.shape
-        clock, unit, dated = as_times(
-            np.arange(length) if times is None else times, "times", as_unit(time_unit)
-        )
+        given = np.arange(length) if times is None else as_utc_array(times, "times")
+        clock, unit, dated = as_times(given, "times", as_unit(time_unit))
         if clock.shape not in ((length,), (count, length)):
             raise ValueError(
                 f"`times` must have shape {(length,)} or {array.shape} to match `values`, not "
                 f"{clock.shape}. Each row of `values` is one curve."
             )
         readings = from_arrays(array, clock.reshape(-1, length), max_gap, unit, labels)
-        zone = zone_name(zone_of(times), as_utc_array(times, "times")) if dated else None
+        zone = zone_name(zone_of(times), given) if dated else None
         return Curves(*readings, labels, clock.ndim == 1, unit, dated, zone=zone)
 
     @staticmethod

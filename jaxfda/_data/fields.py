@@ -98,7 +98,7 @@ def as_index(dates: np.ndarray) -> Any:
     """The pandas index that suits dates in the usual calendar, or in a model's."""
     import pandas as pd
 
-    if dates.dtype.kind == "M" or not hasattr(dates[0], "calendar"):
+    if not hasattr(dates[0], "calendar"):
         return pd.DatetimeIndex(dates, name="period")
     import xarray as xr
 

@@ -61,6 +61,11 @@ class Labels:
 
         return [np.asarray(pd.Index(part)) for part in zip(*self.ids, strict=True)]
 
+    @property
+    def records(self) -> list[tuple]:
+        """For pieces of records, each one's id without its period."""
+        return [key[:-1] if isinstance(key, tuple) else () for key in self.keys]
+
     def __hash__(self) -> int:
         return hash(self.keys)
 

@@ -172,10 +172,7 @@ def groups_of(groups: Any, x: Any, labels: Labels) -> Any:
 
 def order_of(labels: Labels) -> np.ndarray | None:
     """Each curve's place in time, if they were cut from records and some record has several."""
-    if labels.edges is None:
-        return None
-    records = {key[:-1] for key in labels.keys} if len(labels.columns) > 1 else {()}
-    if len(records) == len(labels):
+    if labels.edges is None or len(set(labels.records)) == len(labels):
         return None
     return group_codes(id_column(labels, "period"), len(labels))
 

@@ -17,7 +17,7 @@ from .._runtime.primitives import running_count
 from .._runtime.sizes import pad, padded_length
 from .calendars import Cut
 from .labels import Labels, as_keys
-from .sampling import Sampling, first_row, rows_agree
+from .sampling import Sampling, first_row, rows_agree, span_of
 from .times import Dates, microseconds_in
 
 _BY_READING = "present", "starts", "elapsed", "step", "hole"
@@ -137,7 +137,6 @@ def _begun_afresh(row: tuple[Sampling, Array]) -> Sampling:
     spacings = jnp.stack([elapsed, step])
     spacing, interval = jax.vmap(median)(spacings, spacings > 0)
     interval = jnp.where(interval > 0, interval, jnp.minimum(piece.interval, length))
-    first, last = jnp.argmax(present), len(present) - 1 - jnp.argmax(present[::-1])
     return piece._replace(
         times=Precise(()),
         starts=present & (piece.starts | ~later),
@@ -146,5 +145,5 @@ def _begun_afresh(row: tuple[Sampling, Array]) -> Sampling:
         hole=jnp.where(later, piece.hole, 0),
         spacing=jnp.where(spacing > 0, spacing, interval),
         interval=interval,
-        span=jnp.where(present.any(), times[last] - times[first], 0),
+        span=jnp.where(present.any(), span_of(times, present), 0),
     )

@@ -50,7 +50,7 @@ def from_arrays(
     if not surely(_in_order(times)):
         order = _time_order(times)
         values, times = (take(x, (np.arange(len(x))[:, None], order)) for x in (values, times))
-    values, present = as_values(values, labels, names[0])
+    values, present = _as_values(values, labels, names[0])
     if not surely_finite(times):
         untimed = ((abs(times) == np.inf) | (present & (times != times))).any(1)
         values = refuse(
@@ -102,7 +102,7 @@ def _time_order(times: AnyArray) -> AnyArray:
     return either(_in_order(times), lambda: unmoved, lambda: times.argsort(1, stable=True))
 
 
-def as_values(raw: AnyArray, labels: Labels, name: str) -> tuple[AnyArray, Bool[AnyArray, "#n N"]]:
+def _as_values(raw: AnyArray, labels: Labels, name: str) -> tuple[AnyArray, Bool[AnyArray, "#n N"]]:
     """The values, and which of them are present."""
     values = as_working(raw)
     present = np.ones((1, values.shape[1]), bool)

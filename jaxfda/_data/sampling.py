@@ -68,6 +68,10 @@ class Sampling(NamedTuple):
         """Whether unobserved time comes before a reading, for lines or for steps."""
         return self.starts | (self.hole >= (LONG_HOLE if linear else SHORT_HOLE))
 
+    def extent(self, linear: bool) -> Float[Array, " #n"]:
+        """The time that lines or steps would cover if nothing were missing."""
+        return self.span if linear else self.span + self.interval
+
     def distinct(self) -> Bool[Array, "... N"]:
         """Whether a reading is the first at its time."""
         return self.starts | (self.elapsed > 0)
@@ -84,6 +88,11 @@ class Curve(NamedTuple):
 
     values: Float[Array, "*n N"]
     sampling: Sampling
+
+
+def span_of(times: Precise, present: Bool[Array, " N"]) -> Float[Array, ""]:
+    """The time from one curve's first reading to its last."""
+    return times[len(present) - 1 - jnp.argmax(present[::-1])] - times[jnp.argmax(present)]
 
 
 def first_row(tree: Tree) -> Tree:

@@ -7,7 +7,14 @@ import equinox as eqx
 import numpy as np
 from jaxtyping import Array, Float
 
-from .._checks.arguments import as_count, as_positive, as_share, as_thresholds, check_size
+from .._checks.arguments import (
+    as_count,
+    as_levels,
+    as_positive,
+    as_share,
+    as_thresholds,
+    check_size,
+)
 from .._checks.messages import flagged, missing, refuse, warn
 from .._checks.types import Frame, Ids, Numbers, Selector
 from .._data.labels import Labels
@@ -26,7 +33,7 @@ from .._runtime.arrays import (
 )
 from .._runtime.chunks import BLOCK, map_rows
 from . import functionals
-from .given import as_levels, read_quantiles, read_samples, read_survival
+from .given import read_quantiles, read_samples, read_survival
 from .laws import Distribution, Law, Observed, Soft, Table, graded_levels, midpoints, stored_levels
 from .partial import Partial, is_cut
 

@@ -7,13 +7,13 @@ import numpy as np
 from jaxtyping import Array, Bool, Float
 
 from .._checks.arguments import (
+    as_levels,
     as_non_negative,
     as_numbers,
     as_positive,
     check_resolved,
     one_each,
     one_or_each,
-    require,
     without_infinite_rows,
 )
 from .._checks.messages import has_nan, missing, refuse, warn
@@ -117,7 +117,3 @@ def _weighted_sample(row: tuple[Array, Array]) -> tuple[Piecewise, Observed]:
     values, weights = (jnp.where(jnp.isnan(values), 0, x) for x in (values, cells))
     duration = jnp.where(weights.sum() > 0, weights.sum(), jnp.nan)
     return Piecewise(values, weights, linear=False), Observed(duration, duration / cells.sum())
-
-
-def as_levels(value: Any, name: str) -> AnyArray:
-    return require(as_numbers(value, name), lambda q: (q >= 0) & (q <= 1), name, "from 0 to 1")

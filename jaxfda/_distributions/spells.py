@@ -69,7 +69,7 @@ class Spells(_Three):
         return list_spells(self._query, backend)
 
     def __repr__(self) -> str:
-        return fields_text(self, *_FIELDS) if known(self) is not None else super().__repr__()
+        return fields_text(self, *_FIELDS)
 
     def tree_flatten_with_keys(self) -> tuple[list[Any], None]:
         """The curves stay behind, or a Monte Carlo study would store every replicate's."""
@@ -170,9 +170,8 @@ def without_spells(
     unknown = trim(dropped, curves.values.shape[1], axis=1) | spoilt[:, None]
     sampling, whole = curves.sampling, curves.whole
     if whole is None:
-        whole = sampling.span[:, None] + sampling.interval[:, None] * as_working(
-            np.array([[1, 0.0]])
-        )
+        steps, lines = (sampling.extent(linear)[:, None] for linear in (False, True))
+        whole = where(np.array([[True, False]]), steps, lines)
     return dataclasses.replace(
         curves,
         values=to_jax(as_working(where(unknown, np.nan, curves.values))),

@@ -178,13 +178,13 @@ def _piecewise(values: Array, sampling: Sampling, *, linear: bool) -> tuple[Piec
         lambda: map_rows(_carry_forward, (padded, sampling.present), cost=size),
     )
     if linear:
-        weights, span = sampling.elapsed * ~sampling.breaks(linear), sampling.span
+        weights = sampling.elapsed * ~sampling.breaks(linear)
     else:
         weights = map_rows(_step_weights, sampling, cost=size)
-        span = sampling.span + sampling.interval
     total = weights.sum(1)
     duration = where((total > 0) & ~has_nan(held_constant(knots).max(1)), total, np.nan)
-    return Piecewise(knots, weights, linear), Observed(duration, _coverage(duration, span))
+    coverage = _coverage(duration, sampling.extent(linear))
+    return Piecewise(knots, weights, linear), Observed(duration, coverage)
 
 
 def _coverage(duration: AnyArray, whole: AnyArray) -> AnyArray:

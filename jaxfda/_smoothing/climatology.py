@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
-from .._checks.arguments import as_count, as_numbers, as_scalar, check_size, require
+from .._checks.arguments import as_count, as_levels, as_scalar, check_size
 from .._checks.types import Numbers
 from .._data.curves import Curves, as_curves
 from .._data.difference import leeway
@@ -57,8 +57,7 @@ def climatology(
     if method not in _METHODS:
         raise ValueError(f"`method` must be 'linear' or 'median_unbiased', not {method!r}.")
     if level is not None:
-        level = as_scalar(as_numbers(level, "level"), "level")
-        level = as_working(require(level, lambda q: (q >= 0) & (q <= 1), "level", "from 0 to 1"))
+        level = as_working(as_scalar(as_levels(level, "level"), "level"))
     index, grid = _on_one_grid(curves)
     length = index.shape[1]
     reach = min(window // 2, length)
@@ -128,7 +127,7 @@ def _neighbours(curves: Curves, rows: int) -> tuple[AnyArray, AnyArray]:
     """The rows that run straight into each and out of it, or −1; and each one's period's length."""
     neighbours, lengths = np.full((2, rows), -1, np.int32), np.full(rows, np.inf)
     if (edges := curves.labels.edges) is not None:
-        records = [key[:-1] if isinstance(key, tuple) else () for key in curves.labels.keys]
+        records = curves.labels.records
         for side in (0, 1):
             far = {
                 key: row for row, key in enumerate(zip(records, edges[:, 1 - side], strict=True))

@@ -26,7 +26,7 @@ from . import sparse
 from .dense import interpolate, pool, random_signs
 from .design import is_complete
 from .factors import Factors
-from .grids import between_entries, locate, place
+from .grids import locate, locate_evenly, place
 from .scores import predict_scores
 
 # Dense curves are smoothed not at all if noise is under the first share of their variance, and
@@ -141,7 +141,7 @@ def _split_covariance(
 def _sparse(curves: Curve, grid: Precise, *, count: int, exact: bool) -> Decomposition:
     """The fit has a grid of its own, and is only tabulated on this one."""
     data, size = _standardise(curves), sparse.GRID
-    from_grid = between_entries(place(curves.sampling.times, grid) * (size - 1), size)
+    from_grid = locate_evenly(curves.sampling.times, grid, size)
     rank = int(np.clip(count * exact, sparse.RANK, sparse.FREQUENCIES))
     (mean, loadings), noise = sparse.fit_factors((data.values, data.counted, from_grid), rank)
     quadrature = _trapezoid(jnp.linspace(0, 1, size))
@@ -151,7 +151,7 @@ def _sparse(curves: Curve, grid: Precise, *, count: int, exact: bool) -> Decompo
     asked = (jnp.arange(len(variances)) < count * exact) & (variances > _LEAST_SHARE * noise)
     variances *= real | asked
     scores = _scores(data, from_grid, Factors(mean, components), variances, jnp.full(size, noise))
-    tabulate = between_entries(place(grid, grid) * (size - 1), size)
+    tabulate = locate_evenly(grid, grid, size)
     found = Decomposition(tabulate(mean), tabulate(components), variances, scores, noise)
     return _in_units(found, data, grid, count)
 

@@ -22,7 +22,7 @@ from .._runtime.sizes import trim
 from .bandwidth import check_enough, search
 from .batch import Batch, fit_batch, fitted_values
 from .dense import grid_size, padded_rows, pool, random_signs
-from .grids import between_entries, place
+from .grids import locate_evenly
 from .local_polynomial import LocalPolynomial
 
 _NUDGE = 0.25
@@ -109,7 +109,7 @@ def _pool_twice(curves: Curve, grid: Precise) -> _Pooled:
     counted = poolable & sampling.present
     origin, signs = nearest_zero(jnp.nanmin(values), jnp.nanmax(values)), random_signs(values)
     values -= origin
-    from_grid = between_entries(place(sampling.times, grid) * (grid.shape[0] - 1), grid.shape[0])
+    from_grid = locate_evenly(sampling.times, grid, grid.shape[0])
 
     def fit(probe: Array, _: None) -> tuple[Array, tuple[Array, ...]]:
         nudged = Curve(jnp.where(counted, values + _NUDGE * probe, 0), sampling)

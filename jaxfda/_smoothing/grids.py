@@ -11,7 +11,7 @@ from .._checks.arguments import as_count, check_size
 from .._checks.messages import flagged
 from .._data.alignment import Interpolation
 from .._data.curves import Curves
-from .._data.sampling import Sampling
+from .._data.sampling import Sampling, span_of
 from .._data.times import as_times
 from .._runtime.arrays import AnyArray, as_working, held_constant
 from .._runtime.chunks import map_rows
@@ -63,7 +63,7 @@ def grid_sampling(row: tuple[Precise, Array, Array]) -> Sampling:
         spacing=spacing,
         interval=spacing,
         jitter=jnp.zeros(()),
-        span=times[len(present) - 1 - jnp.argmax(present[::-1])] - times[jnp.argmax(present)],
+        span=span_of(times, present),
         margins=jnp.zeros(2),
     )
 
@@ -86,10 +86,15 @@ def locate(times: Precise, grid: Precise) -> Interpolation:
     """From a grid, which need not be regular, to other times."""
     (size,) = grid.shape
     index = jnp.interp(place(times, grid), place(grid, grid), jnp.arange(size, dtype=float))
-    return between_entries(index, size)
+    return _between_entries(index, size)
 
 
-def between_entries(index: Float[Array, "*n N"], size: int) -> Interpolation:
+def locate_evenly(times: Precise, grid: Precise, size: int) -> Interpolation:
+    """From `size` equal steps over a grid's range to other times."""
+    return _between_entries(place(times, grid) * (size - 1), size)
+
+
+def _between_entries(index: Float[Array, "*n N"], size: int) -> Interpolation:
     """From a grid of `size` entries to fractional positions in it."""
     cell = jnp.clip(index, 0, size - 1).astype(jnp.int32)
     enough = jnp.ones(index.shape[:-1], bool)
