@@ -176,6 +176,18 @@ def test_joint_exceedance_on_different_times_matches_a_fine_grid(
     assert_allclose(found, inside.prod(0).mean() if inside.size else np.nan, atol=1e-4)
 
 
+def test_tables_with_other_ids_never_pair_by_position():
+    def table(ids):
+        rows = pd.DataFrame({"who": np.repeat(ids, 2), "t": [0, 1] * 2, "y": 1.0})
+        return Curves.from_frame(rows, id="who", time="t", value="y")
+
+    plain, first, second = Curves.from_grid(np.ones((2, 2))), table(["a", "b"]), table(["c", "d"])
+    with pytest.raises(ValueError, match="share none"):
+        fda.joint_exceedance([plain, first, second], [0, 0, 0])
+    with pytest.raises(ValueError, match="share none"):
+        first - second
+
+
 def test_hot_days_with_warm_nights():
     data = fda.datasets.fort_collins()
     both = (np.asarray(data.maximum.values) >= 85) & (np.asarray(data.minimum.values) >= 55)

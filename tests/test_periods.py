@@ -166,6 +166,15 @@ def test_a_time_format_settles_ambiguous_dates_and_no_id_is_one_record():
     ]
 
 
+@pytest.mark.parametrize(
+    "spelling", ["%d/%m/%Y %I:%M %p %z", "%H:%M %d-%m-%Y %z", "%a %b %d %H:%M:%S %z %Y"]
+)
+def test_an_offset_gives_local_days_wherever_the_format_puts_it(spelling):
+    times = hours("2024-01-01", "2024-01-03", "Australia/Melbourne")
+    days = read(record(times.strftime(spelling)), "day", time_format=spelling, time_unit="hours")
+    assert_allclose(steps(days).duration, [24, 24])
+
+
 DAYS = record(hours("2024-01-01", "2024-01-03"))
 
 
@@ -189,6 +198,7 @@ DAYS = record(hours("2024-01-01", "2024-01-03"))
         (DAYS, {"period": "year", "between": ("06-01", "08-31")}, "No reading falls within"),
         (DAYS.assign(period=1), {"id": "period"}, "a second `period`"),
         (record(["1/2/24", "30/2/24"]), {"time_format": "%d/%m/%y"}, "'30/2/24', which `time_f"),
+        (record(["10:00 1/2/24-0500"]), {"time_format": "%H:%M %d/%m/%y%z"}, "UTC offsets in `t`"),
         (record(["1/2/24"]), {"time_format": "dd/mm/yy"}, "`time_format` must be like"),
     ],
 )

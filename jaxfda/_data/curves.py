@@ -325,7 +325,7 @@ class Curves(eqx.Module):
             if own and theirs and own != theirs:
                 raise ValueError(f"The curves' times do not match. Read both with the same {name}.")
         if len(other) > 1:
-            other = in_order_of(self, other, "The curves subtracted")
+            (other,) = in_order_of(self, [other], "The curves subtracted")
         pair = Curve(self.values, self.sampling), Curve(other.values, other.sampling)
         values, sampling = subtract(*pair, self.labels, leeway(self.cut))
         values = to_jax(as_working(values))
@@ -343,16 +343,13 @@ class Curves(eqx.Module):
         return f"Curves({size}, times {np.nanmin(times):.10g} to {np.nanmax(times):.10g}{unit})"
 
 
-def in_order_of(first: Curves, second: Curves, name: str) -> Curves:
-    """The second batch, paired with the first by id, or by position if they have none."""
-    if (order := matching_order(first.labels, second.labels, name)) is not None:
-        return second[order]
-    if (
-        first.labels.origin == second.labels.origin == "table"
-        and first.labels.keys != second.labels.keys
-    ):
+def in_order_of(first: Curves, others: Sequence[Curves], name: str) -> list[Curves]:
+    """Other batches, paired with the first by id, or by position if they have none."""
+    orders = [matching_order(first.labels, x.labels, name) for x in others]
+    paired = [x if order is None else x[order] for x, order in zip(others, orders, strict=True)]
+    if len({x.labels.keys for x in (first, *paired) if x.labels.origin == "table"}) > 1:
         raise ValueError(f"{name} must have the same ids, but share none.")
-    return second
+    return paired
 
 
 def _as_subtrahend(other: Any) -> AnyArray:

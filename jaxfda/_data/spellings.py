@@ -13,7 +13,11 @@ from .._runtime.arrays import AnyArray, known
 
 _DIGITS = {6: "%Y%m", 8: "%Y%m%d", 10: "%Y%m%d%H", 12: "%Y%m%d%H%M", 14: "%Y%m%d%H%M%S"}
 _BLANKS = "", "None", "nan", "NaT", "<NA>"
-_UTC_OFFSET = r"(?:T\d\d|\d:\d\d)[\d.:,]*[ APMUTCG]*(?:Z$|([+-])(\d\d):?(\d\d)?(?![-\d]))"
+# An offset follows the time of day, or else stands apart.
+_UTC_OFFSET = (
+    r"(?:(?:T\d\d|\d:\d\d)[\d.:,]*[ APMUTCG]*|(?:^| )(?=[+-]\d\d:?\d\d))"
+    r"(?:Z$|([+-])(\d\d):?(\d\d)?(?![-\d]))"
+)
 
 
 def _first_entry(array: AnyArray) -> Any:

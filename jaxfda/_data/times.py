@@ -86,7 +86,13 @@ def as_local_dates(array: np.ndarray, name: str, zone: Any, spelling: str | None
             f"{'durations' if parsed.dtype.kind == 'm' else 'plain numbers'}, which have no "
             "calendar. Convert them with `pandas.to_datetime`, or name their `time_format`."
         )
-    return Dates(_in_microseconds(parsed), utc_offsets(array), zone, calendar)
+    offsets = utc_offsets(array)
+    if offsets is None and "%z" in (spelling or "") and array.dtype.kind != "M":
+        raise ValueError(
+            f"The UTC offsets in `{name}` cannot be told from its dates, so their local calendar "
+            "is unknown. Parse them with `pandas.to_datetime`, and convert them to their zone."
+        )
+    return Dates(_in_microseconds(parsed), offsets, zone, calendar)
 
 
 def zone_of(value: Any) -> Any:

@@ -63,7 +63,7 @@ def joint_exceedance(
         )
     if len({batch.cut for batch in curves if batch.cut}) > 1:
         raise ValueError("Every batch in `curves` must have the same `period` and `between`.")
-    curves = [first, *(in_order_of(first, x, "The batches in `curves`") for x in others)]
+    curves = [first, *in_order_of(first, others, "The batches in `curves`")]
     given = [as_finite(u, "thresholds") for u in thresholds]
     shape = np.broadcast_shapes(*(u.shape for u in given))
     check_size((len(first), *shape), "The result", "Ask about fewer thresholds at once.")
